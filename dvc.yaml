@@ -10,9 +10,9 @@ stages:
       - data/raw
       - src/sidmill/catalog
       - src/sidmill/hardware.py
-      - src/sidmill/ids/behaviour.py
-      - src/sidmill/ids/hashes.py
-      - src/sidmill/params.py
+      - src/sidmill/catalog/behaviour.py
+      - src/sidmill/catalog/hashes.py
+      - src/sidmill/params
       - src/sidmill/quantize
       - src/sidmill/stages/prepare.py
     params: [seed, data, encoder, prepare]
@@ -25,10 +25,10 @@ stages:
       - data/prepared
       - src/sidmill/engine
       - src/sidmill/hardware.py
-      - src/sidmill/ids/lineage.py
+      - src/sidmill/release/lineage.py
       - src/sidmill/ids/stability.py
-      - src/sidmill/ids/weights.py
-      - src/sidmill/pipeline/models.py
+      - src/sidmill/release/weights.py
+      - src/sidmill/project/models.py
       - src/sidmill/quantize
       - src/sidmill/recipes/semantic_ids
       - src/sidmill/stages/train.py
@@ -56,7 +56,7 @@ stages:
       - data/models
       - data/assigned
       - src/sidmill/evaluate
-      - src/sidmill/pipeline/plots.py
+      - src/sidmill/project/plots.py
       - src/sidmill/stages/evaluate.py
     outs: [data/release, data/reports]
 
@@ -70,7 +70,7 @@ stages:
         - data/release
         - src/sidmill/catalog/split.py
         - src/sidmill/engine
-        - src/sidmill/recipes/retriever
+        - src/sidmill/recommender
         - src/sidmill/stages/recommend.py
       params: [prepare, retriever, runtime.workers]
       metrics: ["data/recommend/seed-${item}.json"]

@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 
+from sidmill.commands.train import train_recipe
 from sidmill.engine.run import Record, Run
 from sidmill.engine.tracker import Tracker
 from sidmill.storage import write_json
-from sidmill.training import train_recipe
 
 WORK = Path("work/bench-body_vae")
 SEEDS = (0, 1, 2)

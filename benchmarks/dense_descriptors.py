@@ -14,7 +14,7 @@ from pathlib import Path
 import polars as pl
 import torch
 
-from sidmill.training import train_recipe
+from sidmill.commands.train import train_recipe
 
 WORK = Path("work/bench-dense_descriptors")
 SEEDS = (0, 1, 2)

@@ -12,8 +12,8 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from sidmill.commands.train import train_recipe
 from sidmill.storage import write_json
-from sidmill.training import train_recipe
 
 WORK = Path("work/bench-diffusion_planner")
 SEEDS = (0, 1, 2)

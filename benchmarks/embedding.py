@@ -22,7 +22,7 @@ import numpy as np
 
 from sidmill.catalog.embed import embed, encoder_revision
 from sidmill.catalog.items import read_catalog
-from sidmill.catalog.params import DataParams, EncoderParams
+from sidmill.params.data import DataParams, EncoderParams
 
 WARM_UP = ["A title that is not in the catalog"]
 

@@ -159,11 +159,11 @@ def trials(kills, seed, root):
     # Without saves by the clock, so that no trial executes fewer lines than were counted.
     untimed = PARAMS.model_copy(update={"checkpoint": PARAMS.checkpoint.model_copy(update={"every_seconds": None})})
     lines = in_a_fork(shutil.copytree(template, root / "unbroken"), ("never", 0), untimed)
-    expected, chance = outcome(root / "unbroken"), random.Random(seed)
+    expected, rng = outcome(root / "unbroken"), random.Random(seed)
     for trial in range(kills):
         phase = list(PHASES)[trial % len(PHASES)]
         for retry in range(10):  # how much is sent to MLflow at once depends on timing, so a moment may not come
-            moment = (phase, chance.randint(1, lines[phase]))
+            moment = (phase, rng.randint(1, lines[phase]))
             project = shutil.copytree(template, root / f"trial-{trial}-{retry}")
             if in_a_fork(project, moment) is None:
                 break

@@ -21,7 +21,7 @@ import torch
 from torch import nn
 
 from sidmill.engine import Progress, Recipe, Rows, RunParams, Watch, train
-from sidmill.recipes.semantic_ids.params import SemanticParams
+from sidmill.params.model import SemanticParams
 from sidmill.recipes.semantic_ids.recipe import Examples, SemanticIds
 from sidmill.tracking.tensorboard import TensorBoardTracker
 

@@ -24,10 +24,10 @@ import torch
 import sidmill
 from sidmill import params as schema
 from sidmill.catalog.interactions import read_interactions
-from sidmill.catalog.params import DataParams
 from sidmill.engine.run import Record, Run
 from sidmill.engine.tracker import Outcome, Tracker
 from sidmill.ids.prefixes import collision_rate
+from sidmill.params.data import DataParams
 from sidmill.stages.recommend import METHODS, random_ids, recommend
 from sidmill.storage import fingerprint, write_json
 

@@ -123,9 +123,9 @@ def main() -> None:
         rate = len(load.latencies) / load.seconds
         print(f"| {name} | {rate:,.0f} | {p50:.1f} | {p99:.1f} | {worst:.0f} | {load.failed} |", flush=True)
 
-    chance = np.random.default_rng(0)
-    vectors = chance.standard_normal((options.items, DIMENSIONS), np.float32)
-    rows = chance.integers(options.items, size=4096)
+    rng = np.random.default_rng(0)
+    vectors = rng.standard_normal((options.items, DIMENSIONS), np.float32)
+    rows = rng.integers(options.items, size=4096)
     items = [request(f"/items/{row}") for row in rows]
     with TemporaryDirectory() as name:
         folder = Path(name)

@@ -78,7 +78,7 @@ def rqkmeans(path):
     from sidmill.stages.train import train
 
     params = parse({"data.path": str(path), "model.kind": "rqkmeans", "runtime.progress": False})
-    prepared = prepare(params, None)
+    prepared = prepare(params)
     with tempfile.TemporaryDirectory() as work:
         start = time.perf_counter()
         tokenizer = train(params, prepared, Path(work)).tokenizers["best-loss"]

@@ -13,8 +13,8 @@ import numpy as np
 
 import sidmill
 from benchmarks.catalogs import generate, public_vectors
-from sidmill.adding import add
 from sidmill.catalog.items import from_vectors
+from sidmill.commands.add import add
 from sidmill.evaluate.quality import score
 
 

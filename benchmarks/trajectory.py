@@ -14,8 +14,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from sidmill.commands.train import train_recipe
 from sidmill.storage import write_json
-from sidmill.training import train_recipe
 
 WORK = Path("work/bench-trajectory")
 SEEDS = (0, 1, 2)

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from sidmill.errors import InputError, SidmillError
-from sidmill.pipeline.tether import tethered
+from sidmill.project import InputError, SidmillError, child_command
 
 HOST = "127.0.0.1"
 START_SECONDS = 300
@@ -29,7 +28,9 @@ def server(port: int | None = None) -> Iterator[str]:
     home.mkdir(exist_ok=True)
     options = [] if port else ["--no-ui", "--no-scheduler", "--no-late-runs"]
     port = _free(port or 0)
-    command = tethered("prefect", "server", "start", "--host", HOST, "--port", str(port), "--analytics-off", *options)
+    command = child_command(
+        "prefect", "server", "start", "--host", HOST, "--port", str(port), "--analytics-off", *options
+    )
     os.environ["PREFECT_API_URL"] = f"http://{HOST}:{port}/api"
     os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy", os.environ.get("NO_PROXY")), HOST]))
     settings = {"PREFECT_UI_STATIC_DIRECTORY": str(home / "ui"), "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "WARNING"}

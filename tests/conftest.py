@@ -25,7 +25,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """A folder's tests share fixtures, so they stay in one worker. But the slowest is halved, and starts first."""
-    items.sort(key=lambda item: item.path.parent.name != "pipeline")
+    items.sort(key=lambda item: item.path.parent.name != "project")
     for item in items:
         group = "retrain" if item.path.name == "test_retrain.py" else item.path.parent.name
         item.add_marker(pytest.mark.xdist_group(group))

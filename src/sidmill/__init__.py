@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from sidmill.errors import InputError, SidmillError
 
 if TYPE_CHECKING:
-    from sidmill.fitting import fit
+    from sidmill.commands.fit import fit
     from sidmill.formats.trie import Trie
-    from sidmill.ids.release import Release, load
+    from sidmill.release.release import Release, load
 
-_HOMES = {"Release": "ids.release", "Trie": "formats.trie", "fit": "fitting", "load": "ids.release"}
+_HOMES = {"Release": "release.release", "Trie": "formats.trie", "fit": "commands.fit", "load": "release.release"}
 
 __all__ = ["InputError", "Release", "SidmillError", "Trie", "fit", "load"]
 

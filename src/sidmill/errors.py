@@ -1,5 +1,11 @@
 """Failures that a user can act on. The command line prints each as one line and exits with its status."""
 
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable
+
 
 class SidmillError(Exception):
     """The job could not be done. The message says what, where, and what to do."""
@@ -17,3 +23,38 @@ class GateError(SidmillError):
     """A quality gate refused a candidate release."""
 
     exit_status = 3
+
+
+def explained(error: BaseException) -> SidmillError | None:
+    """`error` as one line and an exit status, or None if it is a bug, which deserves its traceback."""
+    if isinstance(error, SidmillError):
+        return error
+    if isinstance(error, OSError):
+        kind = (
+            InputError
+            if isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError)
+            else SidmillError
+        )
+        return kind(f"{error.filename or 'sidmill'}: {os.strerror(error.errno) if error.errno else error}.")
+    # torch raises RuntimeError, on the CPU and on a GPU.
+    from_torch = isinstance(error, RuntimeError) and re.search("allocate memory|out of memory", str(error))
+    if isinstance(error, MemoryError) or from_torch:
+        return SidmillError(
+            "Out of memory. Use a smaller train.batch_size or model.sample_per_code, or a machine with more memory."
+        )
+    return None
+
+
+def run_command_line(commands: Callable[..., object], name: str) -> None:
+    """Run a typer app, with sidmill's log on stderr."""
+    log = logging.getLogger("sidmill")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        commands(prog_name=name)
+    except Exception as error:
+        if not (failure := explained(error)):
+            raise
+        print(failure, file=sys.stderr)
+        sys.exit(failure.exit_status)

@@ -1,4 +1,4 @@
-"""What this machine computes fastest."""
+"""Which device to use, and what it computes fastest."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,11 +8,38 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sidmill.errors import InputError
+from sidmill.params.run import RunParams
+
 Part = TypeVar("Part")
 Outcome = TypeVar("Outcome")
 
 MOST_THREADS = 8  # more would wait on Python's lock, so further cores go to each thread's own operations
 _AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def choose_device(params: RunParams, local_rank: int = 0) -> torch.device:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    present["mps"] &= params.runtime.workers == 1  # it has no collective operations
+    kind = next(filter(present.get, present)) if params.runtime.device == "auto" else params.runtime.device
+    if not present[kind]:
+        raise InputError(f'runtime.device: "{kind}" is not available to this run. Use "auto" or "cpu".')
+    if kind != "cuda":
+        return torch.device(kind)
+    if local_rank >= torch.cuda.device_count():
+        raise InputError(f"runtime.workers: each needs its own GPU, and this machine has {torch.cuda.device_count()}.")
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+def local_device(params: RunParams) -> torch.device:
+    """The device for work outside training. The GPUs of a Ray cluster need not be on this machine."""
+    try:
+        return choose_device(params)
+    except InputError:
+        if params.runtime.launcher != "ray":
+            raise
+        return torch.device("cpu")
 
 
 def fast_at_bfloat16(device: torch.device) -> bool:

@@ -9,6 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import psutil
+from platformdirs import user_cache_path
+
 from sidmill.errors import InputError
 
 
@@ -20,7 +23,9 @@ def atomic(target: Path) -> Iterator[Path]:
     """
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name}.{os.getpid()}.partial")
-    _remove(draft)
+    for left in target.parent.glob(".*.partial"):
+        if left == draft or _abandoned(left):
+            _remove(left)
     try:
         yield draft
         for path in [*draft.rglob("*"), draft]:
@@ -29,6 +34,12 @@ def atomic(target: Path) -> Iterator[Path]:
         _sync(target.parent)
     finally:
         _remove(draft)
+
+
+def _abandoned(draft: Path) -> bool:
+    """Whether the process that was writing it has died."""
+    writer = draft.suffixes[-2][1:] if len(draft.suffixes) > 1 else ""
+    return writer.isdecimal() and not psutil.pid_exists(int(writer))
 
 
 def _sync(path: Path) -> None:
@@ -40,15 +51,38 @@ def _sync(path: Path) -> None:
 
 
 def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
 
 
+def check_folder(path: Path) -> None:
+    if blocker := next((each for each in (path, *path.parents) if each.exists() and not each.is_dir()), None):
+        raise InputError(f"{blocker} is a file, so {path} cannot be a folder. Choose another place.")
+
+
+def user_cache(name: str) -> Path:
+    return Path(os.environ.get("SIDMILL_CACHE") or user_cache_path("sidmill")) / name
+
+
+def json_bytes(value: Any) -> bytes:
+    return (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode()
+
+
 def write_json(path: Path, value: Any) -> None:
     with atomic(path) as draft:
-        draft.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+        draft.write_bytes(json_bytes(value))
+
+
+def read_json(path: Path, newest: int) -> dict[str, Any]:
+    """A JSON object that sidmill stored, in a format up to `newest`, without its `format_version`."""
+    try:
+        stored = dict(json.loads(path.read_bytes()))
+    except (TypeError, ValueError):
+        raise InputError(f"{path} is damaged. Restore it, or delete it and run the command that made it.") from None
+    check_format(stored.pop("format_version", None), newest, path)
+    return stored
 
 
 def file_hash(path: Path) -> str:

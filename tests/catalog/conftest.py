@@ -3,8 +3,8 @@ import logging
 import pytest
 
 from sidmill.catalog.items import read_catalog
-from sidmill.catalog.params import DataParams
 from sidmill.errors import InputError
+from sidmill.params.data import DataParams
 
 
 @pytest.fixture

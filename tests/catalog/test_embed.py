@@ -18,7 +18,7 @@ from transformers import BertTokenizer
 from sidmill.catalog import embed as embedding
 from sidmill.catalog import encoder, vectors
 from sidmill.catalog.embed import embed, encoder_revision
-from sidmill.catalog.params import EncoderParams
+from sidmill.params.data import EncoderParams
 
 DRAW = random.Random(0)
 TEXTS = ["", *(" ".join(DRAW.choices(string.ascii_lowercase, k=DRAW.randrange(4, 24))) for _ in range(99))]

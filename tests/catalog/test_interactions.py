@@ -8,7 +8,7 @@ import xlsxwriter
 
 from sidmill.catalog.interactions import read_interactions
 from sidmill.catalog.items import read_catalog
-from sidmill.catalog.params import DataParams
+from sidmill.params.data import DataParams
 
 KEYS = pl.Series(["007", "7", "NA"])
 TIMES = [datetime(2020, 3, 25, 15, 4), datetime(2019, 9, 1, 9, 30), datetime(2020, 1, 2, 0, 5)]

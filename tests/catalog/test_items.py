@@ -14,8 +14,8 @@ import xlsxwriter
 
 from sidmill.catalog import demo, limits
 from sidmill.catalog.items import read_catalog
-from sidmill.catalog.params import DataParams
 from sidmill.errors import InputError
+from sidmill.params.data import DataParams
 
 HEADER = ["item_id", "title", "description"]
 ROWS = [["007", "Amélie", "Shy, in Paris"], ["NA", 'The "Best"', "Long; slow"], ["9223372036854775809", "Up", ""]]
@@ -275,7 +275,7 @@ def test_the_demo_names_its_extra_when_that_is_missing(monkeypatch, refusal):
 
 
 def test_params_import_nothing_heavy():
-    code = "import sys, sidmill.catalog.params; print({'torch', 'polars', 'numpy'} & set(sys.modules))"
+    code = "import sys, sidmill.params.data; print({'torch', 'polars', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

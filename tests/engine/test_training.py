@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from sidmill.commands.train import train_recipe
 from sidmill.engine.checkpoint import read_tensors
 from sidmill.errors import InputError
-from sidmill.training import train_recipe
 
 RECIPE, FROM_PYTHON = re.findall(
     r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/recipes.md").read_text(), re.S

@@ -71,7 +71,7 @@ def test_two_workers_under_torchrun_match_one_process_and_count_each_item_once(t
         pytest.skip("needs a network namespace")
     options = {"batch_size": 9, "accumulate": 2, "optimizer": "sgd"}  # shares of 5 and 4, and a last batch of 3 and 2
     values = params(runtime={"workers": 2, "launcher": "torchrun"}, **options).model_dump()
-    script = f"from sidmill.training import train_recipe; train_recipe('toy:Line', 'out', {values!r})"
+    script = f"from sidmill.commands.train import train_recipe; train_recipe('toy:Line', 'out', {values!r})"
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--no-python"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     subprocess.run(

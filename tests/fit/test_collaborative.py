@@ -5,9 +5,9 @@ import polars as pl
 import pytest
 
 from sidmill import InputError
+from sidmill.catalog.behaviour import blend
+from sidmill.catalog.hashes import text_hashes
 from sidmill.catalog.split import roles
-from sidmill.ids.behaviour import blend
-from sidmill.ids.hashes import text_hashes
 
 PARAMS = {"model.codebook_sizes": [32, 16, 16], "train.epochs": 6}
 

@@ -8,7 +8,7 @@ from scipy.spatial.distance import cdist
 
 import sidmill
 from sidmill.evaluate import quality
-from sidmill.evaluate.usage import usage
+from sidmill.ids.prefixes import usage
 
 
 @pytest.mark.parametrize("dense_up_to", [0, 4096])

@@ -12,12 +12,12 @@ from typer.testing import CliRunner
 
 import sidmill
 from sidmill import InputError
-from sidmill.adding import add
 from sidmill.catalog.items import Catalog, from_vectors
 from sidmill.cli import app
-from sidmill.ids.diff import diff
+from sidmill.commands.add import add
 from sidmill.ids.prefixes import tokens
-from sidmill.ids.release import table_of
+from sidmill.release.diff import diff
+from sidmill.release.release import table_of
 
 KINDS = ["rqvae", "rqkmeans"]
 WIDE = {"model.codebook_sizes": [64, 16, 16], "train.epochs": 8}

@@ -10,8 +10,8 @@ import sidmill
 from sidmill.evaluate import quality
 from sidmill.hardware import in_parallel
 from sidmill.ids import unique
-from sidmill.ids.release import tokenizer_of
 from sidmill.quantize import nearest
+from sidmill.release.release import tokenizer_of
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ from scipy.stats import entropy
 from sidmill import InputError, engine
 from sidmill.engine import Progress
 from sidmill.params import parse
+from sidmill.params.model import SemanticParams
 from sidmill.recipes.semantic_ids.network import Mlp
-from sidmill.recipes.semantic_ids.params import SemanticParams
 from sidmill.recipes.semantic_ids.recipe import Examples, SemanticIds, tokenizer_of
 
 START = Progress(0, 0, 4, 20)

@@ -152,10 +152,10 @@ def test_a_damaged_pickle_is_refused_or_read_and_never_crashes(tmp_path):
     trained(tmp_path, batch_norm=True)
     with zipfile.ZipFile(tmp_path / "model.pth") as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
-    chance, refused = np.random.default_rng(0), 0
+    rng, refused = np.random.default_rng(0), 0
     for _ in range(150):
         pickled = bytearray(members["model/data.pkl"])
-        pickled[chance.integers(len(pickled))] = chance.integers(256)
+        pickled[rng.integers(len(pickled))] = rng.integers(256)
         with zipfile.ZipFile(tmp_path / "damaged.pth", "w") as archive:
             for name, content in (members | {"model/data.pkl": pickled}).items():
                 archive.writestr(name, content)

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sidmill import InputError
+from sidmill.catalog.hashes import text_hashes, vector_hashes
 from sidmill.ids import unique
-from sidmill.ids.hashes import text_hashes, vector_hashes
 from sidmill.ids.prefixes import collision_rate, groups
 from sidmill.ids.unique import check_capacity, make_unique
 from sidmill.quantize.tokenizer import Tokenizer

@@ -6,14 +6,14 @@ import torch
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
+from sidmill.commands.train import train_recipe
 from sidmill.engine import Progress
 from sidmill.errors import InputError
 from sidmill.recipes import load
 from sidmill.recipes.body_vae.archive import read_capture
 from sidmill.recipes.body_vae.obj import write_obj
 from sidmill.recipes.body_vae.recipe import BodyVae
-from sidmill.stages.recipe import parse
-from sidmill.training import train_recipe
+from sidmill.recipes.models import parse
 
 TINY = {
     "data": {"frames": 60, "vertices": 300},

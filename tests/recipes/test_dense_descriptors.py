@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from sidmill.commands.train import train_recipe
 from sidmill.engine import Progress
 from sidmill.errors import InputError
 from sidmill.recipes.dense_descriptors import recipe as module
@@ -16,9 +17,7 @@ from sidmill.recipes.dense_descriptors.loss import RankingLoss
 from sidmill.recipes.dense_descriptors.pyramid import pyramid_loss
 from sidmill.recipes.dense_descriptors.recipe import DenseDescriptors
 from sidmill.recipes.dense_descriptors.warps import Crops, anchors
-from sidmill.recipes.models import load
-from sidmill.stages.recipe import parse
-from sidmill.training import train_recipe
+from sidmill.recipes.models import load, parse
 
 TINY = {
     "data": {"max_side": 64, "crop": 32, "warps": 1},

@@ -5,6 +5,7 @@ import pytest
 import torch
 from scipy import stats
 
+from sidmill.commands.train import train_recipe
 from sidmill.errors import InputError
 from sidmill.recipes import load
 from sidmill.recipes.diffusion_planner import evaluation, market, pacers
@@ -15,8 +16,7 @@ from sidmill.recipes.diffusion_planner.logs import read_log
 from sidmill.recipes.diffusion_planner.networks import Convolution
 from sidmill.recipes.diffusion_planner.recipe import DiffusionPlanner
 from sidmill.recipes.diffusion_planner.returns import returns
-from sidmill.stages.recipe import parse
-from sidmill.training import train_recipe
+from sidmill.recipes.models import parse
 
 TINY = {
     "data": {"episodes": 8, "validation": 2, "test": 2},

@@ -5,11 +5,11 @@ import polars as pl
 import pytest
 import torch
 
+from sidmill.commands.train import train_recipe
 from sidmill.errors import InputError
 from sidmill.recipes.diffusion_planner.logs import read_log
 from sidmill.recipes.diffusion_planner.params import DataParams
 from sidmill.recipes.diffusion_planner.splits import split
-from sidmill.training import train_recipe
 
 
 def episode(advertiser, steps, done_from=47):

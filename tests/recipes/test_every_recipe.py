@@ -17,13 +17,13 @@ from killing import Killer
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sidmill import InputError, recipes
+from sidmill.commands.train import train_recipe
 from sidmill.engine import Progress
 from sidmill.params import overlay, read_file
 from sidmill.recipes import models
-from sidmill.stages.recipe import parse
+from sidmill.recipes.models import parse
 from sidmill.tracking import registry
 from sidmill.tracking.store import Store
-from sidmill.training import train_recipe
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 each_recipe = pytest.mark.parametrize("name", models.CLASSES)
@@ -46,7 +46,7 @@ def outs(tmp_path_factory):
 @each_recipe
 def test_a_killed_run_resumes_to_the_same_bytes(name, outs, tmp_path):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["sidmill.training", "torch._dynamo"])
+    context.set_forkserver_preload(["sidmill.commands.train", "torch._dynamo"])
     victim = context.Process(target=train_recipe, args=(name, tmp_path, tiny(name)), kwargs={"trackers": [Killer(7)]})
     victim.start()
     victim.join()

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from sidmill.commands.train import train_recipe
 from sidmill.errors import InputError
 from sidmill.recipes import load
 from sidmill.recipes.trajectory import baselines
@@ -15,7 +16,6 @@ from sidmill.recipes.trajectory.params import ModelParams, TrajectoryParams
 from sidmill.recipes.trajectory.predictor import predict
 from sidmill.recipes.trajectory.recipe import Trajectory
 from sidmill.recipes.trajectory.simulator import giving_way
-from sidmill.training import train_recipe
 
 TINY = {
     "data": {"episodes": 20},

@@ -59,11 +59,9 @@ def test_a_suffix_that_only_numbers_duplicates_is_not_held_against_an_index(audi
 
 
 def test_ids_dealt_by_lot_are_poor_and_the_same_ids_in_place_are_good(audit, tmp_path):
-    chance, ids = np.random.default_rng(0), np.array([(a, b) for a in range(20) for b in range(30)])
-    np.save(tmp_path / "vectors.npy", 10 * np.eye(20)[ids[:, 0]] + chance.normal(size=(600, 20)))
-    fitting, shuffled = (
-        audit(each, "--embeddings", tmp_path / "vectors.npy") for each in (ids, chance.permutation(ids))
-    )
+    rng, ids = np.random.default_rng(0), np.array([(a, b) for a in range(20) for b in range(30)])
+    np.save(tmp_path / "vectors.npy", 10 * np.eye(20)[ids[:, 0]] + rng.normal(size=(600, 20)))
+    fitting, shuffled = (audit(each, "--embeddings", tmp_path / "vectors.npy") for each in (ids, rng.permutation(ids)))
     assert (fitting["neighbour_recall"], fitting["verdict"]["grade"]) == (1, "good")
     assert shuffled["verdict"]["grade"] == "poor"
 

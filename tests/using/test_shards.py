@@ -6,8 +6,8 @@ import pytest
 
 import sidmill
 from sidmill.catalog.embed import embed
+from sidmill.commands.shard import embed_shards, encode_shards
 from sidmill.params import parse
-from sidmill.sharding import embed_shards, encode_shards
 
 TITLES = [" ".join(np.random.default_rng(n).choice(list("abcdefgh"), 3 + n % 9)) for n in range(90)]
 ITEMS = pl.DataFrame({"id": [f"{n:03}" for n in range(90)], "title": TITLES})
@@ -51,7 +51,7 @@ def test_shards_get_the_vectors_and_codes_of_the_whole_catalog(shards, params, r
 
 def test_ray_writes_the_bytes_of_one_process(shards, params, release, tmp_path):
     pytest.importorskip("ray")
-    from sidmill.engine.ray_cluster import cluster
+    from sidmill.engine.launchers.ray_cluster import cluster
 
     on_ray = parse({"encoder.name": params.encoder.name, "runtime": {"launcher": "ray", "workers": 2}})
     with cluster(on_ray.runtime):

@@ -13,9 +13,9 @@ import polars as pl
 from tqdm import tqdm
 
 from sidmill.catalog import cache as shards
-from sidmill.catalog.params import EncoderParams
 from sidmill.catalog.vectors import allocate
 from sidmill.errors import InputError, SidmillError
+from sidmill.params.data import EncoderParams
 from sidmill.storage import file_hash, fingerprint
 
 log = logging.getLogger("sidmill")

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from safetensors import SafetensorError
 
-from sidmill.catalog.params import EncoderParams
 from sidmill.errors import InputError
 from sidmill.hardware import fast_at_bfloat16, in_parallel
+from sidmill.params.data import EncoderParams
 
 CPU_BATCH_TOKENS = 256
 GPU_BATCH_TOKENS = 16_384

@@ -8,10 +8,10 @@ import polars as pl
 
 from sidmill.catalog import columns, demo, limits
 from sidmill.catalog.columns import listed, quoted
-from sidmill.catalog.params import DEMO, DataParams
 from sidmill.catalog.tables import Table, first, read_table, readable
 from sidmill.catalog.times import Times, end_of_day, read_times
 from sidmill.errors import InputError
+from sidmill.params.data import DEMO, DataParams
 
 log = logging.getLogger("sidmill")
 

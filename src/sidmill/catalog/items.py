@@ -10,10 +10,10 @@ import polars as pl
 
 from sidmill.catalog import columns, demo, limits, text, vectors
 from sidmill.catalog.columns import listed, quoted
-from sidmill.catalog.params import DataParams
 from sidmill.catalog.records import ENTRY_KEY
 from sidmill.catalog.tables import Table, first, read_table, readable
 from sidmill.errors import InputError
+from sidmill.params.data import DataParams
 
 log = logging.getLogger("sidmill")
 

@@ -7,6 +7,7 @@ from sidmill.errors import InputError
 MAX_ITEMS = 200_000_000
 MAX_INTERACTIONS = 2_000_000_000
 MAX_DIMENSIONS = 65_536
+MAX_VALUE = 1e15  # in a vector; errors are sums of squares, which must fit in float32
 MAX_COLUMNS = 20_000
 MAX_KEY_CHARACTERS = 1_024
 MAX_CELL_CHARACTERS = 16 * 2**20

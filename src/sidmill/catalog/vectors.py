@@ -112,7 +112,7 @@ def checked(matrix: Any, source: str) -> np.ndarray:
         if (row := _first_not_finite(matrix[block])) is not None:
             raise InputError(
                 f"{source}, row {block.start + row} (counting from 0): the vector holds NaN, infinity or a number "
-                "too large for float32. Fix or remove the item."
+                f"too large to square, over {limits.MAX_VALUE:g}. Fix or remove the item, or scale the vectors down."
             )
     return matrix
 
@@ -136,7 +136,7 @@ def _copied(matrix: Any, convert: Callable[[Any], np.ndarray]) -> np.ndarray:
 
 def _first_not_finite(block: np.ndarray) -> int | None:
     # NaN and infinity have every exponent bit set. numpy's own test takes float16 values one at a time.
-    finite = (block.view(np.uint16) & 0x7C00) != 0x7C00 if block.dtype == np.float16 else np.isfinite(block)
+    finite = (block.view(np.uint16) & 0x7C00) != 0x7C00 if block.dtype == np.float16 else abs(block) <= limits.MAX_VALUE
     return None if finite.all() else int(finite.all(axis=1).argmin())
 
 
@@ -166,8 +166,8 @@ def read_column(table: Table, name: str) -> np.ndarray:
             raise table.error(start + row, f"the vector has {lengths[row]} numbers, but the first has {width}.")
         block = lists.explode(empty_as_null=False).to_numpy().reshape(-1, width)
         if (row := _first_not_finite(block)) is not None:
-            fault = f"the vector in column {quoted(name)} holds NaN, infinity or something that is not a number."
-            raise table.error(start + row, fault)
+            fault = f"holds NaN, infinity or something that is not a number of at most {limits.MAX_VALUE:g}."
+            raise table.error(start + row, f"the vector in column {quoted(name)} {fault}")
         vectors[start : start + len(block)] = block
         start += len(block)
     return vectors

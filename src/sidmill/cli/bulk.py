@@ -18,7 +18,7 @@ def embed(shards: Shards, out: Out, params: ParamsFile = None, settings: Setting
     from sidmill.params import gather, parse, source_name
 
     parsed = parse(gather(params, settings or ()), source_name(params, settings))
-    from sidmill.sharding import embed_shards
+    from sidmill.commands.shard import embed_shards
 
     typer.echo(f"The vectors of {embed_shards(parsed, shards, out):,} items are in {out}.")
 
@@ -35,6 +35,6 @@ def encode(
     from sidmill.params import gather, parse, source_name
 
     parsed = parse(gather(params, settings or ()), source_name(params, settings))
-    from sidmill.sharding import encode_shards
+    from sidmill.commands.shard import encode_shards
 
     typer.echo(f"The nearest codes of {encode_shards(parsed, release, shards, out):,} items are in {out}.")

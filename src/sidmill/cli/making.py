@@ -25,12 +25,12 @@ def fit(
     settings: Settings = None,
 ) -> None:
     """Give every item of a catalog a semantic ID. Run it again to resume."""
-    from sidmill import fitting
+    from sidmill.commands.fit import fit_values
     from sidmill.evaluate.summary import summary
     from sidmill.params import gather, source_name
 
     values = gather(params, settings or ())
-    release = fitting.fit_values(catalog, out, interactions, previous, values, source_name(params, settings))
+    release = fit_values(catalog, out, interactions, previous, values, source_name(params, settings))
     if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ["RANK"] == "0":
         typer.echo(summary(release, release.metrics))
         typer.echo(f"\nThe release is in {out}. Checkpoints and curves are in {out}.work, which you may delete.")
@@ -45,10 +45,10 @@ def add(
     settings: Settings = None,
 ) -> None:
     """Give IDs to new items, with no training. No old ID moves."""
-    from sidmill.adding import add_file
-    from sidmill.ids.diff import describe, diff
-    from sidmill.ids.release import load
+    from sidmill.commands.add import add_file
     from sidmill.params import gather, parse, source_name
+    from sidmill.release.diff import describe, diff
+    from sidmill.release.release import load
 
     data = parse(gather(params, settings or ()), source_name(params, settings)).data
     parent = load(release)
@@ -63,8 +63,8 @@ def diff(
     as_json: AsJson = False,
 ) -> None:
     """Say what changed between any two releases."""
-    from sidmill.ids import diff as difference
-    from sidmill.ids.release import load
+    from sidmill.release import diff as difference
+    from sidmill.release.release import load
 
     found = difference.diff(load(old), load(new))
     typer.echo(json.dumps(found) if as_json else difference.describe(found))
@@ -82,16 +82,16 @@ def train(
 
     values, source = gather(params, settings or ()), source_name(params, settings)
     if recipe == "semantic_ids":
+        from sidmill.commands.fit import fit_values
         from sidmill.evaluate.summary import summary
-        from sidmill.fitting import fit_values
 
         release = fit_values(None, out, None, None, values, source)
         typer.echo(summary(release, release.metrics))
         return
-    from sidmill.stages import recipe as stages
-    from sidmill.training import train_recipe
+    from sidmill.commands.train import train_recipe
+    from sidmill.evaluate.summary import headline_text
 
     if metrics := train_recipe(recipe, out, values, source=source):
         if headline := metrics["headline"]:
-            typer.echo(stages.summary(headline))
+            typer.echo(headline_text(headline))
         typer.echo(f"The weights and metrics.json are in {out}.")

@@ -1,4 +1,4 @@
-"""`sidmill init`, and the hidden commands that a project's Makefile and dvc.yaml call."""
+"""`sidmill init` and `upgrade`, and the hidden commands that a project's Makefile and dvc.yaml call."""
 
 import os
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 commands = typer.Typer()
-internal = typer.Typer(help="What a project's Makefile and dvc.yaml call. These may change between versions.")
+internal = typer.Typer(help="What a project's Makefile and dvc.yaml call.")
 commands.add_typer(internal, name="project", hidden=True)
 
 
@@ -16,56 +16,57 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="The project
     """Start a DVC + Prefect + MLflow project."""
     import shlex
 
-    from sidmill.pipeline.scaffold import create
+    from sidmill.project.scaffold import create
 
     create(folder)
     typer.echo(f"The project is in {folder}. It runs on a demo catalog until params.yaml names yours in data.path.\n")
     typer.echo(f"  cd {shlex.quote(str(folder))}\n  make train")
 
 
+@commands.command()
+def upgrade(folder: Annotated[Path, typer.Argument(metavar="DIR", help="The project's folder.")] = Path()) -> None:
+    """Bring a project that an earlier `init` made to this version. Files that you edited are kept."""
+    from sidmill.project import scaffold
+
+    lines = scaffold.upgrade(folder)
+    typer.echo("\n".join([*lines, "\nThe next `make` installs this version."]) if lines else "It is up to date.")
+
+
 @internal.command()
-def stage(name: str, seed: int | None = None, recipe: str | None = None) -> None:
+def stage(name: str, seed: int | None = None, recipe: str = "semantic_ids") -> None:
     """Run one stage of dvc.yaml, or of a recipe's."""
-    if recipe:
-        from sidmill.pipeline import recipe_layout, recipe_stages
+    from sidmill.project import open_pipeline
 
-        recipe_stages.run(recipe_layout.RecipeLayout(recipe), name)
-        return
-    from sidmill.pipeline.stages import run
-
-    run(name, seed)
+    pipeline = open_pipeline(recipe)
+    if seed is not None:
+        pipeline.params = pipeline.params.model_copy(update={"seed": seed})
+    pipeline.run(name)
 
 
 @internal.command()
 def prune(dry_run: Annotated[bool, typer.Option("--dry-run")] = False, recipe: str = "semantic_ids") -> None:
     """Delete superseded runs."""
-    if recipe != "semantic_ids":
-        from sidmill.pipeline import recipe_layout, recipe_stages
+    from sidmill.project import open_pipeline
 
-        place = recipe_layout.RecipeLayout(recipe)
-        recipe_stages.prune(place, place.read_params(), dry_run)
-        return
-    from sidmill.pipeline import layout, pruning
-
-    pruning.prune(layout.read_params(), dry_run)
+    open_pipeline(recipe).prune(dry_run)
 
 
 @internal.command()
 def rollback(name: Annotated[str | None, typer.Argument()] = None) -> None:
     """Make an earlier release the champion."""
-    from sidmill.pipeline import champion, guards, layout
+    from sidmill.project import champion, exclusive, layout
 
-    params = layout.read_params()
-    with guards.exclusive():
-        typer.echo(f"Release {champion.roll_back(params, name).name} is the champion.")
+    layout.read_params()
+    with exclusive():
+        typer.echo(f"Release {champion.roll_back(name).name} is the champion.")
 
 
 @internal.command()
 def ui(port: Annotated[int, typer.Option(min=1, max=65535)] = 5000) -> None:
     """Serve MLflow's UI."""
-    from sidmill.pipeline import layout, publishing
+    from sidmill.project import open_pipeline
 
-    command, environment = publishing.store_of(layout.read_params()).ui_command(port)
+    command, environment = open_pipeline().store.ui_command(port)
     typer.echo(f"MLflow's UI: http://127.0.0.1:{port}/#/experiments?workflowType=machine_learning")
     os.execve(command[0], command, environment)
 
@@ -73,7 +74,7 @@ def ui(port: Annotated[int, typer.Option(min=1, max=65535)] = 5000) -> None:
 @internal.command()
 def replay() -> None:
     """Replay the demo catalog year by year."""
-    from sidmill.pipeline import layout
-    from sidmill.pipeline.replay import replay
+    from sidmill.project import layout
+    from sidmill.project.replay import replay
 
     typer.echo(replay(layout.read_params(), layout.work() / "demo-retrain"))

@@ -31,8 +31,8 @@ def lookup(
     """Find an item's ID, the items under an ID, or those near a text."""
     if [item, tokens, text].count(None) != 2:
         raise InputError("lookup: give exactly one of --item, --id and --text.")
-    from sidmill.ids.release import load
-    from sidmill.lookup import Finder, describe
+    from sidmill.commands.lookup import Finder, describe
+    from sidmill.release.release import load
 
     finder = Finder(load(release))
     if item is not None:
@@ -55,7 +55,7 @@ def audit(
     as_json: AsJson = False,
 ) -> None:
     """Judge a set of semantic IDs, whichever tool made them."""
-    from sidmill import auditing
+    from sidmill.commands import audit as auditing
     from sidmill.evaluate.audit import describe
     from sidmill.params import gather, parse, source_name
 
@@ -76,7 +76,7 @@ def export(
 ) -> None:
     """Write a release's IDs in another tool's format."""
     from sidmill.formats import export as formats
-    from sidmill.ids.release import load
+    from sidmill.release.release import load
 
     for path in formats.export(load(release), name, out):
         typer.echo(f"Wrote {path}.", err=True)
@@ -92,10 +92,10 @@ def import_(
     settings: Settings = None,
 ) -> None:
     """Make a release of an LC-Rec or LETTER model, keeping its IDs."""
+    from sidmill.commands.import_ import import_checkpoint
     from sidmill.evaluate.summary import printable, summary
-    from sidmill.ids.release import table_of
-    from sidmill.importing import import_checkpoint
     from sidmill.params import gather, source_name
+    from sidmill.release.release import table_of
 
     values, source = gather(params, settings or ()), source_name(params, settings)
     release = import_checkpoint(checkpoint, embeddings, index, out, values, source)

@@ -6,10 +6,11 @@ Names load on first use, so that reading params does not import torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from sidmill.params.run import RunParams, TrainParams
+
 if TYPE_CHECKING:
     from sidmill.engine.data import Data, Rows
     from sidmill.engine.launch import train
-    from sidmill.engine.params import RunParams, TrainParams
     from sidmill.engine.pruning import prune
     from sidmill.engine.ranks import gather_over_ranks, rank_share, sum_over_ranks
     from sidmill.engine.recipe import Headline, Progress, Recipe
@@ -23,8 +24,6 @@ _HOMES = {
     "Recipe": "recipe",
     "Result": "run",
     "Rows": "data",
-    "RunParams": "params",
-    "TrainParams": "params",
     "Watch": "retention",
     "gather_over_ranks": "ranks",
     "prune": "pruning",

@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from sidmill.engine import ranks
-from sidmill.engine.chance import Stream, generator, reseed
-from sidmill.engine.params import RunParams, TrainParams
+from sidmill.engine.rng import Stream, generator, reseed
 from sidmill.engine.stopping import GRACE_SECONDS, stop_with_parent
 from sidmill.errors import InputError
+from sidmill.params.run import RunParams, TrainParams
 
 
 class Data(Protocol):

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from sidmill.engine.params import EmaParams
+from sidmill.params.run import EmaParams
 
 
 class Ema:

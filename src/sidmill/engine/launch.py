@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from sidmill.engine import checkpoint
-from sidmill.engine.journal import apply_retention, following
-from sidmill.engine.params import RunParams, RuntimeParams
-from sidmill.engine.processes import join_torchrun, run_locally
+from sidmill.engine.launchers.processes import join_torchrun, run_locally
 from sidmill.engine.recipe import Recipe
+from sidmill.engine.recorder import apply_retention, following
 from sidmill.engine.run import Description, Result, Run, Undescribed, hold
 from sidmill.engine.stopping import GRACE_SECONDS
 from sidmill.engine.tracker import Tracker
-from sidmill.engine.worker import Job, choose_device, full_disk_explained, work
+from sidmill.engine.worker import Job, full_disk_explained, work
 from sidmill.errors import InputError
+from sidmill.hardware import choose_device
+from sidmill.params.run import RunParams, RuntimeParams
 
 log = logging.getLogger("sidmill")
 
@@ -80,7 +81,7 @@ def _is_described(run: Run) -> bool:
 def _launch(job: Job) -> None:
     runtime = job.run.params.runtime
     if runtime.launcher == "ray":
-        from sidmill.engine.ray_train import run_on_ray
+        from sidmill.engine.launchers.ray_train import run_on_ray
 
         run_on_ray(job)
     elif runtime.workers > 1:

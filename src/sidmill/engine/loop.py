@@ -6,23 +6,23 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 
 from sidmill.engine import ranks
-from sidmill.engine.chance import Stream, reseed
 from sidmill.engine.data import Part
-from sidmill.engine.journal import Journal
 from sidmill.engine.optimizers import rate_factor
-from sidmill.engine.params import RunParams
 from sidmill.engine.recipe import Progress
+from sidmill.engine.recorder import Recorder
+from sidmill.engine.rng import Stream, reseed
 from sidmill.engine.state import State
 from sidmill.engine.stopping import Interrupted
 from sidmill.engine.update import runs_ahead, update
 from sidmill.errors import InputError
+from sidmill.params.run import RunParams
 
 
 def loop(
-    state: State, steps: Iterable[list[Part]], journal: Journal, device: torch.device, must_stop: Callable[[], bool]
+    state: State, steps: Iterable[list[Part]], recorder: Recorder, device: torch.device, must_stop: Callable[[], bool]
 ) -> None:
     """Train from `state.step` to the end. A checkpoint always falls between two turns of this loop."""
-    recipe, plan, params = state.recipe, journal.plan, journal.run.params
+    recipe, plan, params = state.recipe, recorder.plan, recorder.run.params
     train, rank, world = params.train, ranks.rank(), ranks.world_size()
     saved_names = set(recipe.state_dict())
     halted = torch.zeros((), device=device) if runs_ahead(state, device) else None
@@ -30,8 +30,8 @@ def loop(
     for parts in steps:
         # Ranks must act together, so they first agree on whether to stop and on which batches are empty.
         stop, *empty = ranks.on_any_rank([must_stop(), *(batch is None for _, _, batch in parts)])
-        if stop or journal.save_is_overdue():
-            journal.save({}, spare=True)
+        if stop or recorder.save_is_overdue():
+            recorder.save({}, spare=True)
         if stop:
             raise Interrupted(
                 f"Stopped and saved at step {state.step} of {plan.steps}. Run the same command to resume."
@@ -54,7 +54,7 @@ def loop(
         state.step += 1
         if state.ema:
             state.ema.update(state.step)
-        journal.tally(losses)
+        recorder.tally(losses)
 
         final = state.step == plan.steps
         ends_epoch = final or position + 1 == plan.steps_per_epoch
@@ -63,16 +63,16 @@ def loop(
         else:
             evaluates = final or (ends_epoch and _due(epoch + 1, train.eval_every_epochs))
         if ends_epoch or evaluates or _due(state.step, train.log_every_steps):
-            journal.record_losses(rate)
+            recorder.record_losses(rate)
 
-        metrics = _evaluate(state, journal, device) if evaluates else {}
+        metrics = _evaluate(state, recorder, device) if evaluates else {}
         among_best = evaluates and _rank_evaluation(state, metrics, params)
         final = final or state.stopped_early
         if ends_epoch or evaluates:
-            journal.summarize(metrics, ends_epoch, final)
+            recorder.summarize(metrics, ends_epoch, final)
         periodic = _due(state.step, params.checkpoint.every_steps)
         if final or among_best or periodic or (ends_epoch and _due(epoch + 1, params.checkpoint.every_epochs)):
-            journal.save(metrics, final=final)
+            recorder.save(metrics, final=final)
         if final:
             return
 
@@ -81,12 +81,12 @@ def _due(count: int, every: int | None) -> bool:
     return every is not None and count % every == 0
 
 
-def _evaluate(state: State, journal: Journal, device: torch.device) -> dict[str, float]:
+def _evaluate(state: State, recorder: Recorder, device: torch.device) -> dict[str, float]:
     """Run and record the recipe's evaluation. Returns rank 0's finite metrics."""
-    recipe, plan = state.recipe, journal.plan
-    progress = Progress(journal.epoch, state.step, plan.epochs, plan.steps)
+    recipe, plan = state.recipe, recorder.plan
+    progress = Progress(recorder.epoch, state.step, plan.epochs, plan.steps)
     modes = [(module, module.training) for module in recipe.modules()]  # a recipe may keep a part in eval mode
-    reseed(journal.run.params.seed, Stream.EVALUATE, 0, device.type)  # the same draws each time, so figures compare
+    reseed(recorder.run.params.seed, Stream.EVALUATE, 0, device.type)  # the same draws each time, so figures compare
     recipe.eval()
     with torch.no_grad(), state.evaluated_weights():
         found = recipe.evaluate(progress)
@@ -94,13 +94,13 @@ def _evaluate(state: State, journal: Journal, device: torch.device) -> dict[str,
             metrics = {name: float(value) for name, value in found.items()}
         except (AttributeError, TypeError, ValueError, RuntimeError):
             raise InputError(f'{type(recipe).__name__}.evaluate must return named numbers: {{"loss": 0.5}}.') from None
-        if journal.leads:
+        if recorder.leads:
             for name, image in recipe.pictures(progress).items():
-                journal.picture(name, image)
+                recorder.picture(name, image)
     for module, training in modes:
         module.training = training
     metrics = ranks.from_leader({name: value for name, value in metrics.items() if math.isfinite(value)})
-    journal.record("eval", metrics)
+    recorder.record("eval", metrics)
     return metrics
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from sidmill.engine.data import Plan
-from sidmill.engine.params import TrainParams
 from sidmill.errors import InputError
+from sidmill.params.run import TrainParams
 
 
 def build_optimizer(recipe: nn.Module, train: TrainParams, device: torch.device) -> torch.optim.Optimizer | None:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from sidmill.engine.data import Data
-from sidmill.engine.params import RunParams
 from sidmill.engine.retention import Watch
+from sidmill.params.run import RunParams
 
 
 @dataclass(frozen=True, slots=True)

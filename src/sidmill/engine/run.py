@@ -12,10 +12,10 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from sidmill.engine.checkpoint import Checkpoint
-from sidmill.engine.params import CheckpointParams, RunParams
 from sidmill.engine.retention import Watch, ranked
 from sidmill.engine.warm_start import source_of
 from sidmill.errors import SidmillError
+from sidmill.params.run import CheckpointParams, RunParams
 from sidmill.storage import check_format, file_hash, fingerprint, write_json
 
 log = logging.getLogger("sidmill")

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from sidmill.engine import ranks
 from sidmill.engine.data import Part, to_device
-from sidmill.engine.params import TrainParams
 from sidmill.engine.recipe import Progress
 from sidmill.engine.state import State
 from sidmill.errors import InputError
 from sidmill.hardware import autocast
+from sidmill.params.run import TrainParams
 
 
 class Diverged(InputError):

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sidmill.engine import checkpoint
-from sidmill.engine.params import InitParams
 from sidmill.errors import InputError
+from sidmill.params.run import InitParams
 
 if TYPE_CHECKING:
     from torch import Tensor, nn

@@ -11,22 +11,22 @@ import torch
 from torch import Tensor
 
 from sidmill.engine import checkpoint, ranks
-from sidmill.engine.chance import Stream, preserved, reseed
 from sidmill.engine.checkpoint import Checkpoint
 from sidmill.engine.data import Plan, batches
 from sidmill.engine.ema import Ema
-from sidmill.engine.journal import Journal, following
 from sidmill.engine.loop import loop
 from sidmill.engine.optimizers import build_optimizer
-from sidmill.engine.params import RunParams
 from sidmill.engine.recipe import Recipe
+from sidmill.engine.recorder import Recorder, following
 from sidmill.engine.retention import Watch
+from sidmill.engine.rng import Stream, preserved, reseed
 from sidmill.engine.run import Run, hold, pictures_in
 from sidmill.engine.state import State
 from sidmill.engine.stopping import GRACE_SECONDS, on_stop_signal
 from sidmill.engine.tracker import Tracker
 from sidmill.engine.warm_start import chosen_weights
 from sidmill.errors import InputError, SidmillError
+from sidmill.params.run import RunParams
 
 log = logging.getLogger("sidmill")
 
@@ -38,20 +38,6 @@ class Job:
     build: Callable[..., Recipe]
     run: Run
     trackers: Sequence[Tracker]
-
-
-def choose_device(params: RunParams, local_rank: int = 0) -> torch.device:
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    present["mps"] &= params.runtime.workers == 1  # it has no collective operations
-    kind = next(filter(present.get, present)) if params.runtime.device == "auto" else params.runtime.device
-    if not present[kind]:
-        raise InputError(f'runtime.device: "{kind}" is not available to this run. Use "auto" or "cpu".')
-    if kind != "cuda":
-        return torch.device(kind)
-    if local_rank >= torch.cuda.device_count():
-        raise InputError(f"runtime.workers: each needs its own GPU, and this machine has {torch.cuda.device_count()}.")
-    torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank)
 
 
 def backend_for(device: torch.device) -> str:
@@ -97,10 +83,10 @@ def work(job: Job, device: torch.device) -> None:
         stack.enter_context(following(trackers, run, state.history))
         if newest and newest.final:  # a worker died between the last save and its exit
             return
-        journal = Journal(run, state, plan, checkpoints, trackers)
-        stack.enter_context(journal.bar)
+        recorder = Recorder(run, state, plan, checkpoints, trackers)
+        stack.enter_context(recorder.bar)
         steps = stack.enter_context(closing(batches(data, run.params, plan, state.step, device)))
-        loop(state, steps, journal, device, lambda: signalled.is_set() or (launched and run.stop_request.exists()))
+        loop(state, steps, recorder, device, lambda: signalled.is_set() or (launched and run.stop_request.exists()))
 
 
 def _state_at(newest: Checkpoint | None, job: Job, device: torch.device) -> State:

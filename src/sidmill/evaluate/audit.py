@@ -7,10 +7,8 @@ import numpy as np
 import polars as pl
 
 from sidmill.evaluate.summary import FIGURES, printable
-from sidmill.evaluate.usage import usage
 from sidmill.formats.index import Index
-from sidmill.ids.lineage import NONE
-from sidmill.ids.prefixes import groups
+from sidmill.ids.prefixes import NONE, groups, usage
 
 WORST_GROUPS = 5
 KEYS_PER_GROUP = 10

@@ -11,9 +11,8 @@ from scipy import sparse
 from torch import Tensor
 from torch.nn import functional
 
-from sidmill.evaluate.usage import usage
 from sidmill.hardware import in_parallel, linear
-from sidmill.ids.prefixes import groups
+from sidmill.ids.prefixes import groups, usage
 from sidmill.quantize.nearest import tiles
 from sidmill.quantize.neighbours import top
 from sidmill.quantize.tokenizer import as_tensor

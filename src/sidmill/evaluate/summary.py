@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sidmill.ids.prefixes import packed, tokens
-from sidmill.ids.release import Release, table_of
+from sidmill.release.release import Release, table_of
 
 FIGURES = {
     "collision_rate": "collisions",
@@ -38,3 +38,15 @@ def summary(release: Release, metrics: Mapping[str, Any]) -> str:
 def printable(text: str) -> str:
     """`text` with nothing in it that a terminal would obey."""
     return "".join(character if character.isprintable() else " " for character in text)
+
+
+def headline_text(headline: Mapping[str, Any]) -> str:
+    """The `headline` of another recipe's metrics.json, for people."""
+    figures = {"the model": headline["model"], **headline["baselines"]}
+    width = max(map(len, figures))
+    lines = [
+        f"  {name:{width}}  {'not finite' if value is None else f'{value:.4g}'}" for name, value in figures.items()
+    ]
+    return "\n".join(
+        [f"{headline['metric']} ({'higher' if headline['higher_is_better'] else 'lower'} is better)", *lines]
+    )

@@ -13,7 +13,8 @@ from sidmill.catalog.columns import quoted
 from sidmill.errors import InputError
 from sidmill.formats.trie import vocabulary
 from sidmill.ids.prefixes import level_columns, token_text
-from sidmill.ids.release import MANIFEST, TOKENIZER, Release, table_of
+from sidmill.release.files import MANIFEST, TOKENIZER
+from sidmill.release.release import Release, table_of
 from sidmill.storage import atomic
 
 Files = dict[Path, bytes]

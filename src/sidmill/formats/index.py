@@ -18,7 +18,8 @@ from sidmill.catalog.source import read_text
 from sidmill.catalog.tables import first, readable
 from sidmill.catalog.vectors import read_matrix
 from sidmill.errors import InputError
-from sidmill.ids.lineage import NONE, rows_in
+from sidmill.ids.prefixes import NONE
+from sidmill.release.lineage import rows_in
 
 log = logging.getLogger("sidmill")
 

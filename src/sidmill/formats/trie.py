@@ -9,8 +9,8 @@ import numpy as np
 
 from sidmill.errors import InputError
 from sidmill.ids.prefixes import LETTERS
-from sidmill.ids.release import Release, load
 from sidmill.ids.tree import Tree
+from sidmill.release.release import Release, load
 
 REMEMBERED_PREFIXES = 4096
 

@@ -2,11 +2,32 @@
 
 import string
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import polars as pl
 
 LETTERS = string.ascii_lowercase
+NONE = -1  # in place of a code or a row
+
+
+@dataclass(frozen=True)
+class PreviousIds:
+    """What a catalog's items had before. All but `reserved` have a row for every item."""
+
+    old: np.ndarray  # (items, levels): the ID that the item has or, if it returns, once had; NONE if it is new
+    surviving: np.ndarray  # it is in the parent
+    edited: np.ndarray  # it survives, with other content
+    reserved: np.ndarray  # every ID that the parent has in use or retired, none of which another item may get
+
+    @property
+    def new(self) -> np.ndarray:
+        return self.old[:, 0] == NONE
+
+    @property
+    def returning(self) -> np.ndarray:
+        return ~self.surviving & ~self.new
 
 
 def packed(codes: np.ndarray) -> np.ndarray:
@@ -31,6 +52,17 @@ def groups(codes: np.ndarray) -> np.ndarray:
 def collision_rate(codes: np.ndarray) -> float:
     """(items − distinct IDs) / items."""
     return 1 - (np.count_nonzero(np.diff(np.sort(packed(codes)))) + 1) / len(codes)
+
+
+def usage(codes: np.ndarray) -> dict[str, Any]:
+    """Collisions, and for each level the codes in use and the perplexity: how many evenly used codes they amount to."""
+    shares = [counts[counts > 0] / len(codes) for counts in map(np.bincount, codes.T)]
+    return {
+        "items": len(codes),
+        "collision_rate": collision_rate(codes),
+        "codes_used": [len(level) for level in shares],
+        "perplexity": [round(float(np.exp(-(level * np.log(level)).sum())), 2) for level in shares],
+    }
 
 
 def tokens(codes: Sequence[int]) -> list[str]:

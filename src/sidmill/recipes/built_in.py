@@ -2,13 +2,20 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from sidmill.engine import Recipe
+from sidmill.engine.rng import Stream, preserved, reseed
+from sidmill.errors import InputError
+from sidmill.storage import atomic
+
+FORMAT_VERSION = 1
 
 Tensors = dict[str, Tensor]
 Predictor = Callable[[Mapping[str, Any]], dict[str, np.ndarray]]
@@ -44,5 +51,32 @@ class BuiltIn(Recipe):
         """Write samples for people to open, such as meshes, into the existing `folder`. Runs after `headline`."""
 
     @classmethod
+    def write_prepared(cls, params: Any, path: Path) -> None:
+        """Write what `prepare` gives to the file `path`."""
+        if missing := [module for module in cls.extra_modules if not find_spec(module)]:
+            extra = cls.__module__.split(".")[-2].replace("_", "-")
+            raise InputError(f'This recipe needs {" and ".join(missing)}. Run `pip install "sidmill[{extra}]"`.')
+        if absent := [given for given in cls.inputs(params) if not given.exists()]:
+            raise InputError(f"{absent[0]}: no such file or folder.")
+        with preserved():
+            reseed(params.seed, Stream.BUILD, 1, "cpu")
+            tensors = {name: tensor.contiguous().clone() for name, tensor in cls.prepare(params).items()}
+        with atomic(path) as draft:
+            save_file(tensors, draft, {"format_version": str(FORMAT_VERSION)})
+
+    @classmethod
     def inputs(cls, params: Any) -> list[Path]:
         return [Path(params.data.path).expanduser()] if params.data.path else []
+
+
+def build(kind: type[Recipe], prepared: Path | None) -> Callable[[Any], Recipe]:
+    """What the engine calls to make the recipe. The worker reads `prepared`, so no data is pickled on the way there."""
+    return _FromFile(kind, prepared) if prepared else kind
+
+
+class _FromFile:
+    def __init__(self, kind: Any, prepared: Path) -> None:
+        self.kind, self.prepared, self.__name__ = kind, prepared.resolve(), kind.__name__
+
+    def __call__(self, params: Any) -> Recipe:
+        return self.kind(params, load_file(self.prepared))

@@ -1,21 +1,24 @@
-"""A built-in recipe by name, and its trained model on disk: `model.json` and `model.safetensors`."""
+"""A built-in recipe by name, its params, and its trained model on disk: `model.json` and `model.safetensors`."""
 
 import json
 import shutil
+from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sidmill.errors import InputError
+from sidmill.params import overlay
+from sidmill.params.section import Section
 from sidmill.storage import atomic, check_format, file_hash, write_json
 
 if TYPE_CHECKING:
+    from sidmill.engine import Recipe
     from sidmill.recipes.built_in import BuiltIn, Predictor
 
 FORMAT_VERSION = 1
 MODEL = "model.json"
 WEIGHTS = "model.safetensors"
-LOADER = f"{__name__}:load"  # registered models hold this name, so it must stay
 
 CLASSES = {
     "body_vae": "BodyVae",
@@ -27,6 +30,25 @@ CLASSES = {
 
 def built_in(name: str) -> type["BuiltIn"]:
     return getattr(import_module(f"sidmill.recipes.{name}.recipe"), CLASSES[name])
+
+
+def parse(kind: type["Recipe"], values: Mapping[str, Any], source: str) -> Any:
+    """`values` over the preset that their key `preset` names, over the recipe's defaults."""
+    values = overlay({}, values)
+    preset = values.pop("preset", None)
+    if preset is not None and preset not in list(kind.presets):
+        known = ", ".join(kind.presets) or "none"
+        raise InputError(f'{source}, preset: {kind.__name__} has no preset "{preset}". It has {known}.')
+    if isinstance(train := values.get("train"), Mapping) and "epochs" in train:
+        values["train"] = {"steps": None, **train}  # or a default in steps would take the place of these epochs
+    # Defaults given as an instance, `train: TrainParams = TrainParams(lr=0.1)`, must survive `train.epochs=5`.
+    defaults = {
+        name: field.default.model_dump(exclude_unset=True)
+        for name, field in kind.Params.model_fields.items()
+        if isinstance(field.default, Section)
+    }
+    given = {name: value for name, value in values.items() if value is not None or name not in defaults}
+    return kind.Params.parse(overlay(overlay(defaults, kind.presets.get(preset or "", {})), given), source)
 
 
 def save(folder: Path, name: str, params: Any, weights: Path) -> None:

@@ -11,9 +11,9 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from sidmill.commands.lookup import Finder, NotFound
 from sidmill.errors import InputError, SidmillError
 from sidmill.evaluate.summary import printable
-from sidmill.lookup import Finder, NotFound
 from sidmill.serving.following import Follower
 
 MAX_BODY_BYTES = 8 * 2**20

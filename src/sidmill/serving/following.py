@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from sidmill.commands.lookup import Finder
 from sidmill.errors import SidmillError
-from sidmill.ids.release import load, tokenizer_of
-from sidmill.lookup import Finder
+from sidmill.release.release import load, tokenizer_of
 
 log = logging.getLogger("sidmill")
 

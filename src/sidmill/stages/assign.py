@@ -1,77 +1,66 @@
 """Assign: from a tokenizer to a release, in which every item has an ID of its own."""
 
-from typing import Any
-
 import numpy as np
-import polars as pl
 from tqdm import tqdm
 
-from sidmill.engine.worker import choose_device
-from sidmill.evaluate.usage import usage
-from sidmill.ids import stability
-from sidmill.ids.lineage import Lineage, pinned_mask
-from sidmill.ids.prefixes import code_columns, collision_rate
-from sidmill.ids.release import Release, build
+from sidmill.hardware import local_device
+from sidmill.ids.stability import keep_ids, move_costs
 from sidmill.ids.unique import make_unique
-from sidmill.ids.weights import write_tokenizer
 from sidmill.params import Params
 from sidmill.quantize.tokenizer import Tokenizer
+from sidmill.release.builder import Assignment, amended, build
+from sidmill.release.files import Origin
+from sidmill.release.lineage import Lineage, pinned_mask
+from sidmill.release.release import Release, table_of, tokenizer_of
+from sidmill.stages.identity import TRAINING
 from sidmill.stages.prepare import Prepared
-
-RECORDED = ("seed", "preset", "data", "encoder", "prepare", "model", "train", "release")
 
 
 def assign(params: Params, prepared: Prepared, tokenizer: Tokenizer, lineage: Lineage | None = None) -> Release:
-    """With a `lineage`, old items keep their IDs, but for as many as `release.max_churn` allows."""
-    weights = write_tokenizer(tokenizer)
-    if params.runtime.launcher != "ray":  # the GPUs of a Ray cluster need not be on this machine
-        tokenizer = tokenizer.to(choose_device(params))
-    vectors, order, keys = np.asarray(prepared.vectors), prepared.order, prepared.items["key"]
-    with _bar(params, "Encoding", len(keys)) as bar:
-        nearest = tokenizer.encode(vectors, bar.update)
+    """With a `lineage`, old items keep their IDs, except for as many as `release.max_churn` allows."""
+    budget = lineage.budget(params.release.max_churn) if lineage else 0
+    return _assign(params, prepared, tokenizer, prepared.origin(params), lineage, budget)
 
+
+def append(params: Params, prepared: Prepared, lineage: Lineage) -> Release:
+    """The parent on today's catalog: its own tokenizer, new items added, missing ones retired, and no ID moved.
+
+    Its metric `drift` is the share of the vectors' variance that the IDs have lost since the tokenizer was trained.
+    The error at that time is handed on as `trained_error`, so small appends add up.
+    """
+    parent, origin = lineage.parent, prepared.origin(params)
+    origin["params"] |= {name: parent.manifest["params"][name] for name in TRAINING}
+    release = _assign(params, prepared, tokenizer_of(parent), origin, lineage, budget=0)
+    trained_error = parent.metrics.get("trained_error", _mean_error(parent))
+    drift = (_mean_error(release) - trained_error) / prepared.variance
+    return amended(release, release.metrics | {"drift": round(drift, 5), "trained_error": trained_error})
+
+
+def _assign(
+    params: Params, prepared: Prepared, tokenizer: Tokenizer, origin: Origin, lineage: Lineage | None, budget: int
+) -> Release:
+    tokenizer = tokenizer.to(local_device(params))
+    vectors, order, items = np.asarray(prepared.vectors), prepared.order, prepared.items
+    with _bar(params, "Encoding", len(items)) as bar:
+        nearest = tokenizer.encode(vectors, bar.update)
     if lineage:
-        pinned = pinned_mask(lineage, keys, params.release.pinned)
-        costs = stability.reluctance(prepared.items["uses"].to_numpy(), pinned)
-        budget = lineage.budget(params.release.max_churn)
-        ids = stability.follow(lineage, tokenizer, vectors, nearest, order, budget, costs)
-        retired, migration = stability.records(lineage, keys, ids)
+        costs = move_costs(items["uses"].to_numpy(), pinned_mask(lineage, items["key"], params.release.pinned))
+        ids = keep_ids(lineage, tokenizer, vectors, nearest, order, budget, costs)
     else:
         ids = np.empty_like(nearest)
-        with _bar(params, "Assigning", len(keys)) as bar:
+        with _bar(params, "Assigning", len(items)) as bar:
             ids[order] = make_unique(tokenizer, vectors, order, nearest[order], advance=bar.update)
-        retired, migration = stability.first_records(ids.shape[1])
 
     errors = tokenizer.errors(vectors, ids)
-    tables = {
-        "ids": pl.DataFrame([keys, *code_columns(ids)]),
-        "items": prepared.items.select("title", "content", *code_columns(nearest, "nearest_"), error=errors),
-        "retired": retired,
-        "migration": migration,
-    }
-    metrics = usage(ids) | {"raw_collision_rate": collision_rate(nearest)} | _reconstruction(prepared, errors)
-    if lineage:
-        moved = int((ids != lineage.old).any(1)[lineage.surviving].sum())
-        metrics["unchanged"] = 1 - moved / max(int(lineage.surviving.sum()), 1)
-    facts = {
-        "codebook_sizes": list(tokenizer.sizes),
-        "dimensions": tokenizer.dimensions,
-        **{name: prepared.facts[name] for name in ("positional", "encoder", "inputs")},
-        "params": recorded(params),
-    }
-    return build(tables, weights, metrics, facts, lineage.parent if lineage else None)
-
-
-def recorded(params: Params) -> dict[str, Any]:
-    """The params that a manifest holds: those that can change a release."""
-    return params.model_dump(mode="json", include=set(RECORDED))
-
-
-def _reconstruction(prepared: Prepared, errors: np.ndarray) -> dict[str, float]:
-    """The mean squared error of the IDs as a share of the variance, for items that training did and did not see."""
-    variance = float(prepared.vectors[prepared.order[:20_000]].astype(np.float32).var(0, dtype=np.float64).sum()) or 1.0
+    release = build(tokenizer, Assignment(items.drop("uses"), ids, nearest, errors), origin, lineage)
     parts = {"train_reconstruction": prepared.train_rows, "heldout_reconstruction": prepared.heldout_rows}
-    return {name: round(float(errors[rows].mean()) / variance, 4) for name, rows in parts.items() if len(rows)}
+    means = {name: float(errors[rows].mean(dtype=np.float64)) for name, rows in parts.items() if len(rows)}
+    shares = {name: round(mean / prepared.variance, 4) for name, mean in means.items()}
+    return amended(release, release.metrics | shares)
+
+
+def _mean_error(release: Release) -> float:
+    return float(table_of(release, "items")["error"].to_numpy().mean(dtype=np.float64))
 
 
 def _bar(params: Params, name: str, items: int) -> tqdm:

@@ -3,9 +3,9 @@
 from typing import Any
 
 from sidmill.errors import InputError
-from sidmill.ids.lineage import Lineage, check_same_items
-from sidmill.ids.release import Release, check_dimensions
 from sidmill.params import Params
+from sidmill.release.lineage import Lineage, check_same_items
+from sidmill.release.release import Release, check_dimensions
 from sidmill.stages.prepare import Prepared
 
 
@@ -29,15 +29,15 @@ def check_params(params: Params, parent: Release) -> None:
 
 def lineage_of(params: Params, prepared: Prepared, parent: Release) -> Lineage:
     check_params(params, parent)
-    source, now, before = prepared.facts["source"], prepared.facts["encoder"], parent.manifest["encoder"]
+    source, now, before = prepared.source, prepared.encoder, parent.manifest["encoder"]
     if _identity(now) != _identity(before):
         raise InputError(
             f"{source}: it has {_described(now)}, but release {parent.name} has {_described(before)}. "
             "Use the same, or fit without the previous release, which renames every item."
         )
     check_dimensions(parent, prepared.vectors.shape[1], source)
-    lineage = Lineage.of(parent, prepared.items)
-    check_same_items(lineage, prepared.items, prepared.vectors, prepared.facts["positional"], source)
+    lineage = Lineage.of(parent, prepared.items, prepared.positional)
+    check_same_items(lineage, prepared.items, prepared.vectors, prepared.positional, source)
     return lineage
 
 

@@ -1,9 +1,8 @@
 """Prepare: from the user's files to items, vectors and a held-out split."""
 
-import hashlib
-import json
 import logging
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +10,16 @@ import numpy as np
 import polars as pl
 
 from sidmill.catalog.embed import embed, encoder_revision
+from sidmill.catalog.hashes import shuffled, strong_hashes, text_hashes, vector_hashes
 from sidmill.catalog.interactions import read_interactions
 from sidmill.catalog.items import Catalog, read_catalog
+from sidmill.catalog.limits import MAX_VALUE
 from sidmill.catalog.split import TRAIN, roles
 from sidmill.errors import InputError
-from sidmill.ids.hashes import text_hashes, vector_hashes
 from sidmill.params import Params
-from sidmill.storage import atomic, check_format, write_json
+from sidmill.release.files import Origin
+from sidmill.stages.identity import input_hashes, recorded
+from sidmill.storage import atomic, read_json, user_cache, write_json
 
 log = logging.getLogger("sidmill")
 
@@ -29,20 +31,32 @@ MOST_HELD_OUT = 20_000
 class Prepared:
     """A catalog, ready to train on. Everything is in the order of the user's file."""
 
-    items: pl.DataFrame  # key, title, content (a hash), uses (training interactions)
+    items: pl.DataFrame  # those of `item_table`, with `uses`: their training interactions
     vectors: np.ndarray  # what the IDs are made from: the content, blended with behaviour if there are interactions
     content: np.ndarray  # what they are judged on; the same array if nothing was blended
     order: np.ndarray  # the rows, shuffled by a seeded hash of their keys; the held-out ones come last
     interactions: pl.DataFrame | None
-    facts: dict[str, Any]  # source, encoder, positional, heldout (a count), inputs (hashes)
+    source: str  # what to call the catalog in a message
+    encoder: dict[str, Any] | None
+    positional: bool
+    heldout: int
+    inputs: dict[str, str]  # hashes
 
     @property
     def train_rows(self) -> np.ndarray:
-        return self.order[: len(self.order) - self.facts["heldout"]]
+        return self.order[: len(self.order) - self.heldout]
 
     @property
     def heldout_rows(self) -> np.ndarray:
-        return self.order[len(self.order) - self.facts["heldout"] :]
+        return self.order[len(self.order) - self.heldout :]
+
+    @cached_property
+    def variance(self) -> float:
+        """Of the vectors, summed over their dimensions, from a sample."""
+        return float(self.vectors[self.order[:20_000]].astype(np.float32).var(0, dtype=np.float64).sum()) or 1.0
+
+    def origin(self, params: Params) -> Origin:
+        return Origin(positional=self.positional, encoder=self.encoder, inputs=self.inputs, params=recorded(params))
 
     def save(self, folder: Path) -> None:
         with atomic(folder) as draft:
@@ -53,83 +67,72 @@ class Prepared:
                 np.save(draft / "content.npy", self.content)
             if self.interactions is not None:
                 self.interactions.write_parquet(draft / "interactions.parquet")
-            write_json(draft / "prepared.json", {"format_version": FORMAT_VERSION, **self.facts})
+            facts = {name: getattr(self, name) for name in ("source", "encoder", "positional", "heldout", "inputs")}
+            write_json(draft / "prepared.json", {"format_version": FORMAT_VERSION, **facts})
 
     @classmethod
     def load(cls, folder: Path) -> "Prepared":
-        facts = json.loads((folder / "prepared.json").read_bytes())
-        check_format(facts.pop("format_version"), FORMAT_VERSION, folder / "prepared.json")
+        facts = read_json(folder / "prepared.json", FORMAT_VERSION)
         items, used = pl.read_parquet(folder / "items.parquet"), folder / "interactions.parquet"
         vectors = np.load(folder / "vectors.npy", mmap_mode="r")
         content = np.load(folder / "content.npy", mmap_mode="r") if (folder / "content.npy").exists() else vectors
         interactions = pl.read_parquet(used) if used.exists() else None
-        return cls(items.drop("order"), vectors, content, items["order"].to_numpy(writable=True), interactions, facts)
+        return cls(items.drop("order"), vectors, content, items["order"].to_numpy(writable=True), interactions, **facts)
 
 
-def prepare(params: Params, cache: Path | None, catalog: Catalog | None = None) -> Prepared:
-    """Read the files that `params` name, or take `catalog` as read. Text vectors are kept in `cache`."""
+def prepare(params: Params, catalog: Catalog | None = None) -> Prepared:
+    """Read the files that `params` name, or take `catalog` as read."""
     catalog = read_catalog(params.data) if catalog is None else catalog
     interactions = read_interactions(params.data, catalog.keys)
     encoder = None
     if catalog.texts is not None:
+        from sidmill.hardware import local_device
+
         encoder = params.encoder.model_dump() | {"revision": encoder_revision(params.encoder)}
-        content = embed(catalog.texts, params.encoder, cache, _embedding_device(params))
+        content = embed(catalog.texts, params.encoder, user_cache("embeddings"), str(local_device(params)))
     else:
         assert catalog.vectors is not None
         content = catalog.vectors
+        if 0 < (largest := float(abs(content[:: -(-len(content) // 1000)]).max())) < 1 / MAX_VALUE:
+            raise InputError(
+                f"{params.data.path or 'vectors'}: values of {largest:.0e} are too small to square. Scale them up."
+            )
 
     items = item_table(catalog)
-    inputs = {"catalog": catalog_hash(items)}
-    key_hashes = text_hashes(catalog.keys, params.seed)
     vectors, uses = content, np.zeros(len(catalog), np.int64)
     if interactions is not None:
-        inputs["interactions"] = _digest(interactions["user"].to_numpy(), interactions["item"].to_numpy())
         training = interactions.filter(roles(interactions, params.prepare.split) == TRAIN)
         uses = np.bincount(training["item"].to_numpy(), minlength=len(catalog))
         if weight := params.prepare.collaborative_weight:
-            from sidmill.ids.behaviour import blend
+            from sidmill.catalog.behaviour import blend
 
-            vectors = blend(content, key_hashes, training, weight)
+            vectors = blend(content, text_hashes(catalog.keys, params.seed), training, weight)
             log.info(
                 f"Blended in {len(training):,} interactions, on {np.count_nonzero(uses):,} items. "
                 f"Another {len(interactions) - len(training):,} are held out."
             )
-    facts = {
-        "source": params.data.path or ("vectors" if catalog.positional else "the demo catalog"),
-        "encoder": encoder,
-        "positional": catalog.positional,
-        "heldout": min(int(params.prepare.holdout * len(catalog)), MOST_HELD_OUT),
-        "inputs": inputs,
-    }
-    order = np.argsort(key_hashes, kind="stable")
-    return Prepared(items.with_columns(uses=uses), vectors, content, order, interactions, facts)
+    return Prepared(
+        items.with_columns(uses=uses),
+        vectors,
+        content,
+        shuffled(catalog.keys, params.seed),
+        interactions,
+        source=params.data.path or ("vectors" if catalog.positional else "the demo catalog"),
+        encoder=encoder,
+        positional=catalog.positional,
+        heldout=min(int(params.prepare.holdout * len(catalog)), MOST_HELD_OUT),
+        inputs=input_hashes(items, interactions),
+    )
 
 
 def item_table(catalog: Catalog) -> pl.DataFrame:
-    """Each item's key, title, and a hash of its text or vector by which an edit is noticed."""
-    content = text_hashes(catalog.texts) if catalog.texts is not None else vector_hashes(np.asarray(catalog.vectors))
-    titles = pl.lit(None, pl.String) if catalog.titles is None else catalog.titles
-    return catalog.keys.to_frame("key").with_columns(title=titles, content=content)
+    """Each item's key and title, and the hashes by which an edit is noticed.
 
-
-def catalog_hash(items: pl.DataFrame) -> str:
-    """A hash of the keys and content of `item_table`, whatever the format of the file that they came from."""
-    return hashlib.sha256(items.select("key", "content").write_csv().encode()).hexdigest()
-
-
-def _embedding_device(params: Params) -> str:
-    from sidmill.engine.worker import choose_device
-
-    try:
-        return str(choose_device(params))
-    except InputError:
-        if params.runtime.launcher != "ray":
-            raise
-        return "cpu"  # the GPUs of a Ray cluster need not be on this machine
-
-
-def _digest(*arrays: np.ndarray) -> str:
-    digest = hashlib.sha256()
-    for array in arrays:
-        digest.update(np.ascontiguousarray(array).data)
-    return digest.hexdigest()
+    Every release has `content`. For a text it has only 32 bits, so a text has `text_hash` too.
+    """
+    texts = catalog.texts
+    return catalog.keys.to_frame("key").with_columns(
+        title=pl.lit(None, pl.String) if catalog.titles is None else catalog.titles,
+        content=vector_hashes(np.asarray(catalog.vectors)) if texts is None else text_hashes(texts),
+        text_hash=pl.lit(None, pl.UInt64) if texts is None else strong_hashes(texts),
+    )

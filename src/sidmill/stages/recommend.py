@@ -1,6 +1,5 @@
 """Recommend: train a generative retriever on a set of IDs, and score it beside baselines on held-out interactions."""
 
-import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -13,18 +12,17 @@ import torch
 
 from sidmill import engine
 from sidmill.catalog.split import TEST, TRAIN, VALIDATION, roles
-from sidmill.engine.chance import preserved
+from sidmill.engine.rng import preserved
 from sidmill.engine.tracker import Tracker
-from sidmill.engine.worker import choose_device
 from sidmill.errors import InputError
-from sidmill.hardware import fast_at_bfloat16
+from sidmill.hardware import fast_at_bfloat16, local_device
 from sidmill.params import Params
-from sidmill.recipes.retriever import baselines
-from sidmill.recipes.retriever.histories import CONTEXT, Histories, cases, windows
-from sidmill.recipes.retriever.metrics import NAMES, gains, means
-from sidmill.recipes.retriever.params import RetrieverRun
-from sidmill.recipes.retriever.recipe import Examples, Retriever
-from sidmill.storage import file_hash, fingerprint
+from sidmill.params.retriever import RetrieverRun
+from sidmill.recommender import baselines
+from sidmill.recommender.histories import CONTEXT, Histories, cases, windows
+from sidmill.recommender.metrics import NAMES, gains, means
+from sidmill.recommender.recipe import Examples, Retriever
+from sidmill.stages.identity import array_hash, code_hash
 
 MOST_TEST_CASES = 50_000
 MOST_VALIDATION_CASES = 8192
@@ -120,10 +118,9 @@ def _check(codes: np.ndarray, interactions: pl.DataFrame, params: Params) -> Non
 def _retrieve(
     examples: Examples, test: Histories, params: Params, work: Path, trackers: Sequence[Tracker]
 ) -> dict[str, np.ndarray]:
-    # The GPUs of a Ray cluster need not be on this machine.
-    device = torch.device("cpu") if params.runtime.launcher == "ray" else choose_device(params)
+    device = local_device(params)
     run, build = _run_params(params, examples, device), partial(Retriever, examples=examples)
-    identity = {"data": _data_hash(examples), "code": _code_hash()}
+    identity = {"data": _data_hash(examples), "code": code_hash(Retriever)}
     result = engine.train(build, run, work, identity=identity, trackers=trackers)
     with preserved():
         retriever = build(run)
@@ -152,12 +149,5 @@ def _run_params(params: Params, examples: Examples, device: torch.device) -> Ret
 
 
 def _data_hash(examples: Examples) -> str:
-    digest = hashlib.sha256()
-    for array in (examples.codes, *vars(examples.windows).values(), *vars(examples.validation).values()):
-        digest.update(str(array.shape).encode())
-        digest.update(np.ascontiguousarray(array, np.int64).data)
-    return digest.hexdigest()[:12]
-
-
-def _code_hash() -> str:
-    return fingerprint(sorted(map(file_hash, (Path(__file__).parents[1] / "recipes" / "retriever").glob("*.py"))))
+    arrays = [examples.codes, *vars(examples.windows).values(), *vars(examples.validation).values()]
+    return array_hash(np.array([each.size for each in arrays]), *(each.astype(np.int64) for each in arrays))[:12]

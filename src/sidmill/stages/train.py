@@ -1,6 +1,5 @@
-"""Train: from prepared vectors to the best-loss and best-collision tokenizers."""
+"""Train: from prepared vectors to the best-loss and best-collision tokenizers, or any other recipe from its data."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,19 +9,21 @@ from typing import Any
 import numpy as np
 
 from sidmill import engine
+from sidmill.engine import Recipe, RunParams
 from sidmill.engine.tracker import Tracker
 from sidmill.errors import InputError
-from sidmill.ids.lineage import Lineage, pinned_mask
-from sidmill.ids.release import tokenizer_of as tokenizer_of_release
-from sidmill.ids.stability import reluctance
+from sidmill.ids.stability import move_costs
 from sidmill.ids.unique import check_capacity
 from sidmill.params import Params
+from sidmill.params.model import ModelParams, SemanticParams, default_epochs
 from sidmill.quantize.tokenizer import Tokenizer
+from sidmill.recipes.built_in import build
 from sidmill.recipes.semantic_ids.inherit import FREE, Inheritance
-from sidmill.recipes.semantic_ids.params import ModelParams, SemanticParams, default_epochs
 from sidmill.recipes.semantic_ids.recipe import Examples, SemanticIds, tokenizer_of
+from sidmill.release.lineage import Lineage, pinned_mask
+from sidmill.release.release import tokenizer_of as tokenizer_of_release
+from sidmill.stages.identity import array_hash, code_hash, path_hash
 from sidmill.stages.prepare import Prepared
-from sidmill.storage import file_hash, fingerprint
 
 SAMPLE_FLOATS = 2**28  # the most that a sample may hold in memory, unless `sample_per_code` is null
 
@@ -52,7 +53,7 @@ def train(
         collaborative=prepared.vectors is not prepared.content,
     )
     resolved = _resolved(params, examples)
-    identity = {"data": _data_hash(examples), "code": _code_hash(), "parent": lineage and lineage.parent.name}
+    identity = {"data": _data_hash(examples), "code": code_hash(SemanticIds), "parent": lineage and lineage.parent.name}
     result = engine.train(partial(SemanticIds, examples=examples), resolved, work, identity=identity, trackers=trackers)
     if not result.best:
         raise InputError(
@@ -61,6 +62,15 @@ def train(
         )
     _check_collapse(params, examples, result.best[params.release.select].metrics)
     return Trained({name: tokenizer_of(resolved, best.weights()) for name, best in result.best.items()}, result)
+
+
+def train_recipe(
+    kind: type[Recipe], params: RunParams, prepared: Path | None, work: Path, trackers: Sequence[Tracker]
+) -> engine.Result:
+    """A built-in recipe trains on its `prepared` file. A user's reads its own inputs."""
+    data = [path_hash(Path(path)) for path in ([prepared] if prepared else kind.inputs(params))]
+    identity = {"code": code_hash(kind), "data": data}
+    return engine.train(build(kind, prepared), params, work, identity=identity, trackers=trackers)
 
 
 def _resolved(params: Params, examples: Examples) -> SemanticParams:
@@ -86,7 +96,7 @@ def _continued(model: ModelParams, parent: Tokenizer) -> ModelParams:
 def _inheritance(params: Params, prepared: Prepared, lineage: Lineage, rows: np.ndarray) -> Inheritance:
     pinned = pinned_mask(lineage, prepared.items["key"], params.release.pinned)
     # A returning item must get its own ID again, so it is as good as pinned.
-    costs = reluctance(prepared.items["uses"].to_numpy(), pinned | ~lineage.surviving)[~lineage.new]
+    costs = move_costs(prepared.items["uses"].to_numpy(), pinned | ~lineage.surviving)[~lineage.new]
     old, sizes = lineage.old[~lineage.new], params.model.codebook_sizes
     return Inheritance(
         tokenizer_of_release(lineage.parent),
@@ -117,14 +127,5 @@ def _check_collapse(params: Params, examples: Examples, metrics: Mapping[str, fl
 def _data_hash(examples: Examples) -> str:
     arrays: list[Any] = [examples.train, examples.heldout]
     if given := examples.inheritance:
-        arrays += [given.held, *given.items_by_code, given.reluctance, np.array([given.budget])]
-    digest = hashlib.sha256()
-    for array in arrays:
-        digest.update(np.ascontiguousarray(array).data)
-    return digest.hexdigest()[:12]
-
-
-def _code_hash() -> str:
-    package = Path(__file__).parents[1]
-    files = [*package.glob("quantize/*.py"), *package.glob("recipes/semantic_ids/*.py")]
-    return fingerprint(sorted(map(file_hash, files)))
+        arrays += [given.held, *given.items_by_code, given.move_costs, np.array([given.budget])]
+    return array_hash(*arrays)[:12]

@@ -16,6 +16,10 @@ from sidmill.tracking.store import FINGERPRINT, Store
 FORMAT_VERSION = 1
 _CONTENT = "sidmill.content"
 
+# A model stores the name of its loader, so none of these names may go. The first models stored a module path.
+LOADERS = {"tokenizer": ("sidmill.release.release", "load_predictor"), "recipe": ("sidmill.recipes.models", "load")}
+LOADERS |= {"sidmill.pipeline.models:predictor": LOADERS["tokenizer"], "sidmill.recipes.models:load": LOADERS["recipe"]}
+
 # All the code that a model holds. MLflow runs it on loading, in place of unpickling an object.
 _MODEL_CODE = """\
 from mlflow.models import set_model
@@ -41,21 +45,12 @@ class Version:
         return f"models:/{self.name}/{self.number}"
 
 
-def find_loader(reference: str) -> Callable[[Path], Callable[[Any], Any]]:
-    """The public function of this package that "sidmill.module:function" names. Nothing else is ever imported."""
-    refusal = InputError(
-        f'Model loader "{reference}" is not a public function of sidmill, as "sidmill.module:function".'
-    )
-    if not re.fullmatch(r"sidmill(\.[a-z]\w*)*:[a-z]\w*", reference):
-        raise refusal
-    module, _, name = reference.partition(":")
-    try:
-        loader = getattr(import_module(module), name)
-    except (ModuleNotFoundError, AttributeError):
-        raise refusal from None
-    if not callable(loader) or loader.__module__.partition(".")[0] != "sidmill":
-        raise refusal
-    return loader
+def find_loader(name: str) -> Callable[[Path], Callable[[Any], Any]]:
+    """One of `LOADERS`. A model can have nothing else imported."""
+    if name not in LOADERS:
+        raise InputError(f'Model loader "{name}" is not one that this sidmill has. Upgrade sidmill.')
+    module, function = LOADERS[name]
+    return getattr(import_module(module), function)
 
 
 def register(

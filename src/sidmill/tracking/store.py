@@ -61,6 +61,7 @@ class Store:
 
     def __init__(self, project: Path, experiment: str = "sidmill") -> None:
         self.project, self.experiment = project.resolve(), experiment
+        self.model = experiment  # the name under which its models are registered
         self.local_uri = database.database_uri(self.project / database.DATABASE)
         self.uri = os.environ.get("MLFLOW_TRACKING_URI") or self.local_uri
 

@@ -15,9 +15,10 @@ from sidmill.evaluate.report import charts
 from sidmill.evaluate.report.sample import page_data
 from sidmill.evaluate.summary import FIGURES
 from sidmill.evaluate.verdict import verdict
-from sidmill.ids.lineage import rows_in
 from sidmill.ids.prefixes import tokens
-from sidmill.ids.release import Release, amended, file_of, table_of
+from sidmill.release.builder import amended
+from sidmill.release.lineage import rows_in
+from sidmill.release.release import Release, file_of, table_of
 
 if TYPE_CHECKING:
     from sidmill.engine.run import Record

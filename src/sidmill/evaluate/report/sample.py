@@ -7,7 +7,7 @@ import polars as pl
 
 from sidmill.evaluate.report.layout import ASPECT, lay_out
 from sidmill.ids.prefixes import packed
-from sidmill.ids.release import Release, table_of, tokenizer_of
+from sidmill.release.release import Release, table_of, tokenizer_of
 
 TREE_ITEMS = 20_000
 MAP_ITEMS = 6_000

@@ -2,8 +2,8 @@
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
-from sidmill.engine.params import RunParams, TrainParams
-from sidmill.section import Section
+from sidmill.params.run import RunParams, TrainParams
+from sidmill.params.section import Section
 
 
 class DataParams(Section):

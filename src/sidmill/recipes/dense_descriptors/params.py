@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeFloat, field_validator
 
-from sidmill.engine.params import RunParams, TrainParams
-from sidmill.section import Section
+from sidmill.params.run import RunParams, TrainParams
+from sidmill.params.section import Section
 
 Scale = Annotated[float, Field(ge=0.1, le=2)]
 

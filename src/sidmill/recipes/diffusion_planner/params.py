@@ -4,9 +4,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from sidmill.engine.params import EmaParams, RunParams, TrainParams
+from sidmill.params.run import EmaParams, RunParams, TrainParams
+from sidmill.params.section import Encoding, Section
 from sidmill.recipes.diffusion_planner.layout import MAX_EPISODES, STEPS
-from sidmill.section import Encoding, Section
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Multiple = Annotated[int, Field(ge=1, le=16)]

@@ -21,7 +21,7 @@ class Inheritance:
     tokenizer: Tokenizer
     held: np.ndarray  # (training items, levels): the old IDs, and FREE for new and edited items
     items_by_code: Sequence[np.ndarray]  # per level, over all surviving items
-    reluctance: np.ndarray  # per first code: its items, each weighted by its use; infinite if one is pinned
+    move_costs: np.ndarray  # per first code: its items, each weighted by its use; infinite if one is pinned
     budget: int  # items that may move
 
 
@@ -31,7 +31,7 @@ def free_codes(latents: Tensor, codes: Tensor, old: Tensor, inheritance: Inherit
     A code costs the error that its old items would gain at the next nearest code. A new place gains the error that it
     takes from the new items. The cheapest codes go to the best places for as long as that pays and the budget lasts.
     """
-    size = len(inheritance.reluctance)
+    size = len(inheritance.move_costs)
     nothing = codes[:0], latents[:0]
     new = latents[~old]
     if not len(new) or size == 1:
@@ -45,7 +45,7 @@ def free_codes(latents: Tensor, codes: Tensor, old: Tensor, inheritance: Inherit
     # Besides its error, each item that moves pays a tenth of the mean error, so small codes go before large ones.
     prices = (
         costs / np.maximum(items, 1) + 0.1 * float(errors.mean()) * len(latents) / items.sum()
-    ) * inheritance.reluctance
+    ) * inheritance.move_costs
     order = np.argsort(prices, kind="stable")[: size // 2]
     affordable = (np.cumsum(items[order]) <= BUDGET_SHARE * inheritance.budget) & np.isfinite(prices[order])
     order = order[affordable][: len(new) // 8]

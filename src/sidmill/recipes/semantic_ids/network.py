@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sidmill.hardware import linear
+from sidmill.params.model import WIDEST_DEFAULT_LATENT, ModelParams
 from sidmill.quantize.residual import Level, Router
 from sidmill.quantize.tokenizer import Affine, Tokenizer
-from sidmill.recipes.semantic_ids.params import WIDEST_DEFAULT_LATENT, ModelParams
 
 
 class Mlp(nn.Module):

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sidmill.engine import Progress, Recipe, Rows, Watch, gather_over_ranks, rank_share, sum_over_ranks
+from sidmill.params.model import SemanticParams
 from sidmill.quantize import neighbours
 from sidmill.quantize.kmeans import count_codes, principal_axes
 from sidmill.quantize.nearest import highest, joined, tiles
@@ -20,7 +21,6 @@ from sidmill.quantize.sinkhorn import balanced_plan
 from sidmill.quantize.tokenizer import Tokenizer, as_tensor
 from sidmill.recipes.semantic_ids.inherit import FREE, Inheritance, free_codes
 from sidmill.recipes.semantic_ids.network import Network
-from sidmill.recipes.semantic_ids.params import SemanticParams
 
 NEIGHBOURS = 10
 COLLABORATIVE_NEIGHBOURS = 30  # behaviour is noisier than content

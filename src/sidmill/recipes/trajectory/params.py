@@ -4,8 +4,8 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from sidmill.engine.params import EmaParams, RunParams, TrainParams
-from sidmill.section import Section
+from sidmill.params.run import EmaParams, RunParams, TrainParams
+from sidmill.params.section import Section
 
 
 class DataParams(Section):

@@ -1,0 +1,159 @@
+"""What a run leaves behind as it goes: history, status lines, pictures and checkpoints. Only rank 0 writes."""
+
+import logging
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from sidmill.engine import checkpoint, ranks
+from sidmill.engine.checkpoint import Checkpoint
+from sidmill.engine.data import Plan
+from sidmill.engine.retention import Watch, retained
+from sidmill.engine.run import Record, Run
+from sidmill.engine.state import State
+from sidmill.engine.stopping import Interrupted
+from sidmill.engine.tracker import Outcome, Tracker
+from sidmill.errors import InputError
+from sidmill.storage import atomic
+
+log = logging.getLogger("sidmill")
+
+_SECONDS_BETWEEN_LINES = 10  # summaries that come faster are logged at DEBUG
+_MOST_UNREAD = 100  # steps whose losses may still be on the device
+
+
+@contextmanager
+def following(trackers: Sequence[Tracker], run: Run, history: Sequence[Record]) -> Iterator[None]:
+    """Start the trackers, and tell them how the attempt ends."""
+    outcome: Outcome = "failed"
+    started = []
+    try:
+        for tracker in trackers:
+            tracker.start(run, history)
+            started.append(tracker)
+        yield
+        outcome = "finished"
+    except (Interrupted, KeyboardInterrupt):
+        outcome = "interrupted"
+        raise
+    finally:
+        for tracker in started:
+            tracker.finish(outcome)
+
+
+def apply_retention(run: Run, checkpoints: list[Checkpoint], watch: Mapping[str, Watch]) -> list[Checkpoint]:
+    """Delete the checkpoints that the rule does not keep, and return the others."""
+    policy = run.params.checkpoint
+    keep = retained(checkpoints, watch.values(), policy.keep_newest, policy.keep_best)
+    for each in checkpoints:
+        if each.step not in keep:
+            checkpoint.remove(each.folder)
+    return [each for each in checkpoints if each.step in keep]
+
+
+class Recorder:
+    def __init__(
+        self, run: Run, state: State, plan: Plan, checkpoints: list[Checkpoint], trackers: Sequence[Tracker]
+    ) -> None:
+        self.run, self.state, self.plan, self.checkpoints, self.trackers = run, state, plan, checkpoints, trackers
+        self.leads = ranks.rank() == 0
+        self.saved_step, self.saved_at, self.said_at = state.step, time.monotonic(), time.monotonic()
+        self.unread: list[Callable[[], Mapping[str, float]]] = []
+        shown = self.leads and run.params.runtime.progress and sys.stderr.isatty()
+        self.bar = tqdm(desc="train", total=plan.steps, initial=state.step, unit="step", leave=False, disable=not shown)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the step just finished."""
+        return (self.state.step - 1) // self.plan.steps_per_epoch
+
+    def tally(self, losses: Callable[[], Mapping[str, float]]) -> None:
+        """Count the losses of the step just finished. They are read before anything is recorded or saved."""
+        self.unread.append(losses)
+        self.bar.update()
+        if len(self.unread) >= _MOST_UNREAD:
+            self._read_losses()
+
+    def _read_losses(self) -> None:
+        for step, losses in enumerate(self.unread, self.state.step - len(self.unread)):
+            position = step % self.plan.steps_per_epoch
+            length = min(self.plan.steps_per_epoch, self.plan.steps - (step - position))
+            tenth = max(1, length // 10)
+            stretches = {"record": True, "first": position < tenth, "last": position >= length - tenth}
+            for stretch, within in stretches.items():
+                if within:
+                    tally = self.state.tallies.setdefault(stretch, {})
+                    for name, value in losses().items():
+                        total, count = tally.get(name, (0.0, 0))
+                        tally[name] = [total + value, count + 1]
+        self.unread.clear()
+
+    def record_losses(self, rate: float) -> None:
+        self._read_losses()
+        if means := self._take("record"):
+            self.bar.set_postfix(epoch=self.epoch + 1, loss=means["loss"], refresh=False)
+            self.record("train", {**means, "lr": self.run.params.train.lr * rate} if self.state.optimizer else means)
+
+    def record(self, prefix: str, values: Mapping[str, float]) -> None:
+        if values:
+            record = Record(self.state.step, self.epoch, {f"{prefix}/{name}": value for name, value in values.items()})
+            self.state.history.append(record)
+            for tracker in self.trackers:
+                tracker.log(record)
+
+    def summarize(self, metrics: Mapping[str, float], ends_epoch: bool, final: bool) -> None:
+        """One line: each loss over the epoch's first tenth → its last tenth, then the evaluation."""
+        first, last = (self._take("first"), self._take("last")) if ends_epoch else ({}, {})
+        if not self.leads:
+            return
+        losses = ", ".join(f"{name} {first[name]:.4g} → {last[name]:.4g}" for name in first if name in last)
+        evaluation = ", ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+        figures = "; ".join(filter(None, [losses, evaluation and f"evaluation: {evaluation}"]))
+        line = f"epoch {self.epoch + 1}/{self.plan.epochs}, step {self.state.step}: {figures or 'no batches'}"
+        if final or time.monotonic() - self.said_at >= _SECONDS_BETWEEN_LINES:
+            self.said_at = time.monotonic()
+            with tqdm.external_write_mode(sys.stderr):
+                log.info(line)
+        else:
+            log.debug(line)
+
+    def _take(self, stretch: str) -> dict[str, float]:
+        return {name: total / count for name, (total, count) in self.state.tallies.pop(stretch, {}).items()}
+
+    def picture(self, name: str, image: np.ndarray | torch.Tensor) -> None:
+        from PIL import Image
+
+        pixels = torch.as_tensor(np.ascontiguousarray(image) if isinstance(image, np.ndarray) else image).cpu()
+        if pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,), (4,)) or not re.fullmatch(r"[\w-]+(/[\w-]+)*", name):
+            raise InputError(
+                f'Picture "{name}" has shape {tuple(pixels.shape)}. Give (height, width) or (height, width, 3), '
+                'under a name of letters, digits, "_", "-" and "/".'
+            )
+        if pixels.dtype != torch.uint8:
+            pixels = pixels.float().nan_to_num().clamp(0, 1).mul(255).round().byte()
+        path = self.run.picture(name, self.state.step)
+        with atomic(path) as draft:
+            Image.fromarray(pixels.numpy()).save(draft, format="PNG")
+        for tracker in self.trackers:
+            tracker.picture(name, self.state.step, path)
+
+    def save_is_overdue(self) -> bool:
+        seconds = self.run.params.checkpoint.every_seconds
+        return self.leads and seconds is not None and time.monotonic() - self.saved_at >= seconds
+
+    def save(self, metrics: Mapping[str, float], *, spare: bool = False, final: bool = False) -> None:
+        self._read_losses()
+        if not self.leads or self.state.step == self.saved_step:
+            return
+        facts = {"step": self.state.step, "epoch": self.epoch, "metrics": metrics, "spare": spare, "final": final}
+        saved = checkpoint.write(self.run.checkpoints, self.state.files(), **facts)
+        self.checkpoints = apply_retention(self.run, [*self.checkpoints, saved], self.state.recipe.watch)
+        for tracker in self.trackers:
+            tracker.commit()
+        self.saved_step, self.saved_at = self.state.step, time.monotonic()

@@ -1,0 +1,97 @@
+"""The `model:` and `train:` sections for semantic IDs. Importing them does not import torch."""
+
+import math
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from sidmill.params.run import Fraction, RunParams, TrainParams
+from sidmill.params.section import Section
+
+MAX_LEVELS = 26  # one letter each
+MAX_CODES = 65_536
+MAX_WIDTH = 16_384
+WIDEST_DEFAULT_LATENT = 384
+
+Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
+
+
+class ModelParams(Section):
+    """A list with one entry per level may stop short: the levels after it get 0."""
+
+    kind: Literal["rqvae", "rqkmeans"] = "rqvae"
+    codebook_sizes: tuple[Annotated[int, Field(ge=1, le=MAX_CODES)], ...] = Field(
+        default=(256, 256, 256), min_length=1, max_length=MAX_LEVELS
+    )
+    sample_per_code: PositiveInt | None = 256  # train on at most this many items per code of the largest level
+    kmeans_init: bool = True
+    kmeans_iterations: PositiveInt | None = None  # if unset, a few: training goes on from there
+    level_epochs: tuple[NonNegativeInt, ...] = ()  # the epoch at which each level is switched on
+    reinit_every: PositiveInt | None = None  # epochs between k-means restarts of the first codebook
+    sinkhorn_epsilons: tuple[NonNegativeFloat, ...] = ()
+    sinkhorn_iterations: PositiveInt = 50
+    revive: bool = True
+    anneal: Fraction = 0.85  # the share of training in which later codebooks are shaken, ever less
+
+    # The rest is for rqvae alone.
+    layers: tuple[Width, ...] = ()  # the encoder's hidden widths; the decoder mirrors them
+    latent_size: Width | None = None  # if unset, the vectors' size, up to 384
+    dropout: Fraction = 0.0
+    batch_norm: bool = False
+    loss: Literal["mse", "l1"] = "mse"
+    codebook_update: Literal["mean", "gradient"] = "mean"
+    quantization_weight: NonNegativeFloat = 1.0
+    beta: NonNegativeFloat = 0.25
+    neighbour_weight: NonNegativeFloat = 1.0  # 0 takes the nearest first code, with no router
+    kl_weights: tuple[NonNegativeFloat, ...] = (0.08,)
+
+    @model_validator(mode="after")
+    def _fits_the_levels(self) -> "ModelParams":
+        for name in ("level_epochs", "sinkhorn_epsilons", "kl_weights"):
+            if len(getattr(self, name)) > len(self.codebook_sizes):
+                raise ValueError(f"{name} has more entries than there are levels ({len(self.codebook_sizes)}).")
+        starts = self.level_epochs
+        if starts and (len(starts) < len(self.codebook_sizes) or starts[0] or list(starts) != sorted(starts)):
+            raise ValueError("level_epochs must give an epoch for every level, from 0 and never falling.")
+        return self
+
+    @property
+    def routed(self) -> bool:
+        return self.kind == "rqvae" and self.neighbour_weight > 0
+
+
+class SemanticTrainParams(TrainParams):
+    epochs: PositiveInt | None = None  # type: ignore[assignment]  # if unset, see `default_epochs`
+    batch_size: PositiveInt = 1024
+    lr: PositiveFloat = 1e-3
+    clip: PositiveFloat | None = 1.0
+    schedule: Literal["constant", "linear", "cosine", "milestones"] = "linear"
+
+
+class SemanticParams(RunParams):
+    model: ModelParams = ModelParams()
+    train: SemanticTrainParams = SemanticTrainParams()
+
+
+def default_epochs(model: ModelParams, items: int) -> int:
+    """Enough epochs to show each code a fixed number of items, so that the cost does not grow with the catalog."""
+    per_code = 2000 if model.kind == "rqvae" else 750
+    return max(model.level_epochs, default=0) + min(math.ceil(per_code * max(model.codebook_sizes) / items), 100)
+
+
+LCREC: dict[str, Any] = {
+    "model": {
+        "codebook_sizes": [256, 256, 256, 256],
+        "sample_per_code": None,
+        "kmeans_iterations": 100,
+        "sinkhorn_epsilons": [0, 0, 0, 0.003],
+        "anneal": 0,
+        "layers": [2048, 1024, 512, 256, 128, 64],
+        "latent_size": 32,
+        "codebook_update": "gradient",
+        "neighbour_weight": 0,
+        "kl_weights": [],
+    },
+    "train": {"epochs": 10_000, "weight_decay": 1e-4, "warmup_epochs": 50, "eval_every_epochs": 50},
+    "checkpoint": {"keep_newest": 5, "keep_best": 5},
+}

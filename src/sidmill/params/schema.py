@@ -1,0 +1,74 @@
+"""All the sections of `params.yaml` as one model, and the small sections that need no file of their own."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from sidmill.params.data import DataParams, EncoderParams
+from sidmill.params.model import LCREC, SemanticParams
+from sidmill.params.reading import FORMAT_VERSION, overlay
+from sidmill.params.retriever import RetrieverParams
+from sidmill.params.section import Section
+
+log = logging.getLogger("sidmill")
+
+PRESETS = {"lcrec": LCREC}
+
+Gated = Literal["explained_variance", "neighbour_recall", "next_item_recall", "recall_10", "ndcg_10"]
+TOLERANCES: dict[Gated, float] = {"explained_variance": 0.01, "neighbour_recall": 0.01}
+
+
+class PrepareParams(Section):
+    holdout: float = Field(default=0.02, ge=0, le=0.9)  # the share of items that training never sees
+    split: Literal["leave-one-out", "time", "none"] = "leave-one-out"  # which interactions may not touch the IDs
+    collaborative_weight: float = Field(default=0.6, ge=0, le=1)  # how far interactions turn a vector from its content
+
+
+class ReleaseParams(Section):
+    select: Literal["best-loss", "best-collision"] = "best-loss"
+    previous: str | None = None  # the release whose IDs to keep
+    max_churn: float = Field(default=0.05, ge=0, le=1)  # the share of surviving items whose ID may change
+    pinned: tuple[str, ...] = ()  # keys whose ID may not
+
+
+class RecommendParams(Section):
+    seeds: tuple[NonNegativeInt, ...] = ()  # dvc.yaml has a recommend stage for each
+
+
+class PruneParams(Section):
+    keep_runs: PositiveInt = 3  # a run is superseded once this many finished runs were used more recently
+
+
+class RetrainParams(Section):
+    cron: str = "0 3 * * *"  # in UTC
+    max_drift: NonNegativeFloat = 0.01  # the share of the vectors' variance that may be lost before a retrain
+    # How far below the champion a retrained release may score. Less than 0 demands a gain.
+    tolerances: dict[Gated, float] = Field(default_factory=TOLERANCES.copy)
+
+
+class Params(SemanticParams):
+    format_version: int = FORMAT_VERSION
+    preset: Literal["lcrec"] | None = None
+    data: DataParams = DataParams()
+    encoder: EncoderParams = EncoderParams()
+    prepare: PrepareParams = PrepareParams()
+    release: ReleaseParams = ReleaseParams()
+    retriever: RetrieverParams = RetrieverParams()
+    recommend: RecommendParams = RecommendParams()
+    prune: PruneParams = PruneParams()
+    retrain: RetrainParams = RetrainParams()
+
+
+def parse(values: Mapping[str, Any], source: str = "params", inherited: Mapping[str, Any] | None = None) -> Params:
+    """`values` over the preset that they name, over `inherited`, over the defaults."""
+    preset = PRESETS.get(str(values.get("preset")), {})
+    if beaten := [name for name, value in _leaves(preset).items() if _leaves(values).get(name, value) != value]:
+        log.info(f"{source} sets {', '.join(beaten)} in place of the preset's.")
+    return Params.parse(overlay(overlay(inherited or {}, preset), values), source)
+
+
+def _leaves(values: Mapping[str, Any]) -> dict[str, Any]:
+    sections = {name: section for name, section in values.items() if isinstance(section, Mapping)}
+    return {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}

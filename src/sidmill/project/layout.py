@@ -1,0 +1,62 @@
+"""Where a project keeps things, and the links by which DVC notices input files that lie elsewhere."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from sidmill.errors import InputError
+from sidmill.params import Params, parse, read_file
+from sidmill.params.run import RunParams
+from sidmill.tracking.store import Store
+
+PARAMS = Path("params.yaml")
+GRAPH = Path("dvc.yaml")
+VENDOR = Path("vendor")
+RAW = Path("data/raw")
+
+# The outputs that dvc.yaml declares, besides the models and reports that every recipe has.
+PREPARED = Path("data/prepared")
+ASSIGNED = Path("data/assigned")
+RELEASE = Path("data/release")
+RECOMMEND = Path("data/recommend")
+
+RELEASES = Path("releases")
+CHAMPION = RELEASES / "champion"
+
+
+def home() -> Path:
+    """The project itself, even from the copy of it in which DVC runs a queued experiment."""
+    return Path(os.environ.get("DVC_ROOT") or ".").resolve()
+
+
+def work() -> Path:
+    return home() / "work"
+
+
+def check_project() -> None:
+    if not GRAPH.exists():
+        raise InputError(f"{Path.cwd()} has no {GRAPH}. Run this in a project, or make one with `sidmill init DIR`.")
+
+
+def read_params() -> Params:
+    check_project()
+    return parse(read_file(PARAMS), str(PARAMS))
+
+
+def store_of(params: RunParams) -> Store:
+    return Store(home(), params.tracking.experiment)
+
+
+def link_files(folder: Path, targets: Mapping[str, Path]) -> None:
+    """Fill `folder` with a link to each file of `targets`, under its name there.
+
+    dvc.yaml cannot depend on a param that may be null, so prepare depends on these links. DVC does not follow a link to
+    a folder, so each file in one gets its own.
+    """
+    shutil.rmtree(folder, ignore_errors=True)
+    for name, target in targets.items():
+        for file in filter(Path.is_file, [target, *target.rglob("*")]):
+            link = folder / name / file.relative_to(target)
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(file.absolute())

@@ -1,0 +1,109 @@
+"""What semantic IDs add to the pipeline: a parent release, and the stages assign and recommend."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from sidmill.engine.run import Record, Result
+from sidmill.params import Params, parse
+from sidmill.project import layout, reports
+from sidmill.project.champion import previous_release
+from sidmill.project.pipeline import FORMAT_VERSION, Pipeline
+from sidmill.release.files import TOKENIZER, read_tokenizer, write_tokenizer
+from sidmill.release.lineage import Lineage
+from sidmill.release.release import MODEL, load
+from sidmill.stages.parent import lineage_of
+from sidmill.stages.prepare import Prepared, prepare
+from sidmill.storage import write_json
+from sidmill.tracking.store import Store
+
+log = logging.getLogger("sidmill")
+
+
+class SemanticIdsPipeline(Pipeline):
+    STAGES = ("prepare", "train", "assign", "evaluate", "recommend", "prune")
+    LOADER = "tokenizer"
+    params: Params
+
+    def __init__(self) -> None:
+        super().__init__(Path(), Path("data"), layout.work())
+
+    def summary(self) -> str:
+        from sidmill.evaluate.summary import summary
+
+        release = load(layout.RELEASE)
+        lines = [
+            summary(release, release.metrics),
+            f"\nThe IDs are in {layout.RELEASE}/index.json. Open {layout.RELEASE}/report.html to browse them.",
+            "  make ui            compare runs and see the registered models, in MLflow",
+            "  make tensorboard   see the curves",
+            "This is not the champion yet. `make retrain FORCE=1` gates and promotes it."
+            if layout.CHAMPION.is_symlink()
+            else "  make retrain       promote this release, and from then on keep its IDs as the catalog changes",
+        ]
+        return "\n".join(lines)
+
+    def _parse(self, values: Mapping[str, Any]) -> Params:
+        return parse(values, str(self.params_file))
+
+    def _link_inputs(self) -> None:
+        given = {"catalog": self.params.data.path, "interactions": self.params.data.interactions}
+        paths, raw = {name: Path(path).expanduser() for name, path in given.items() if path}, layout.RAW.resolve()
+        outside = {name: path for name, path in paths.items() if not path.resolve().is_relative_to(raw)}
+        outside = {name: path for name, path in outside.items() if not raw.is_relative_to(path.resolve())}
+        layout.link_files(layout.RAW / "linked", outside)
+
+    def _lineage(self, prepared: Prepared) -> Lineage | None:
+        parent = previous_release(self.params)
+        return lineage_of(self.params, prepared, parent) if parent else None
+
+    def _prepare(self) -> None:
+        for folder in filter(Path.is_dir, (layout.RAW / "linked").glob("*")):
+            log.warning(f"`dvc repro` will miss a new shard of the {folder.name} unless its folder is in {layout.RAW}.")
+        prepare(self.params).save(layout.PREPARED)
+
+    def _fit(self, folder: Path) -> tuple[Result, Sequence[str]]:
+        from sidmill.stages.train import train
+
+        prepared = Prepared.load(layout.PREPARED)
+        trackers = self._trackers({"data": prepared.inputs})
+        trained = train(self.params, prepared, self.work, self._lineage(prepared), trackers)
+        for name, tokenizer in trained.tokenizers.items():
+            write_json(
+                folder / name / MODEL, {"format_version": FORMAT_VERSION, "name": name, "encoder": prepared.encoder}
+            )
+            (folder / name / TOKENIZER).write_bytes(write_tokenizer(tokenizer))
+        return trained.result, list(trained.tokenizers)
+
+    def _assign(self) -> None:
+        from sidmill.stages.assign import assign
+
+        prepared = Prepared.load(layout.PREPARED)
+        tokenizer = read_tokenizer((self.models / self.params.release.select / TOKENIZER).read_bytes())
+        assign(self.params, prepared, tokenizer, self._lineage(prepared)).save(layout.ASSIGNED)
+
+    def _report(self, history: Sequence[Record]) -> None:
+        from sidmill.stages.evaluate import evaluate
+
+        release = evaluate(Prepared.load(layout.PREPARED), load(layout.ASSIGNED), history)
+        release.save(layout.RELEASE)
+        reports.write_reports(self.reports, release, history)
+
+    def _recommend(self) -> None:
+        from sidmill.stages.recommend import recommend, table
+
+        release, interactions = load(layout.RELEASE), Prepared.load(layout.PREPARED).interactions
+        trackers = self._trackers({"sidmill.judges": release.name})
+        result = recommend(release.ids, interactions, self.params, self.work, trackers)
+        log.info(table(result))
+        reports.write_retrieval(layout.RECOMMEND, self.params.seed, release, result)
+        self._publish()
+
+    def _packages(self) -> Sequence[str]:
+        return reports.packages_for(load(layout.RELEASE))
+
+    def _describe(self, store: Store, run_id: str) -> None:
+        release = load(layout.RELEASE)
+        reports.log_release(store, run_id, release, layout.RELEASE, logged=self._run()["params"])
+        store.log_metrics(run_id, reports.mean_retrieval(layout.RECOMMEND, self.params.recommend.seeds, release))

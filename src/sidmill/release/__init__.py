@@ -1,0 +1,1 @@
+"""The release: its files, its one builder, and how it stands to its parent."""

@@ -1,0 +1,106 @@
+"""The one way to make a release, whether its IDs come from training, from appending or from another tool."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import polars as pl
+
+from sidmill.ids.prefixes import code_columns, collision_rate, token_text, usage
+from sidmill.release import files
+from sidmill.release.files import FORMAT_VERSION, Manifest, Origin
+from sidmill.release.lineage import Lineage
+from sidmill.release.release import Release, table_of
+from sidmill.storage import json_bytes
+
+if TYPE_CHECKING:
+    from sidmill.quantize.tokenizer import Tokenizer
+
+_MIGRATION = dict.fromkeys(["key", "old_id", "new_id", "reason"], pl.String)
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """The IDs of a catalog. Each field has a row for every item."""
+
+    items: pl.DataFrame  # as `item_table` gives them
+    ids: np.ndarray
+    nearest: np.ndarray  # the tokenizer's own codes, which items may share
+    errors: np.ndarray  # the squared distance from the item's vector to what its ID decodes to
+
+
+def build(
+    tokenizer: "Tokenizer",
+    assignment: Assignment,
+    origin: Origin,
+    lineage: Lineage | None = None,
+    migration: pl.DataFrame | None = None,
+) -> Release:
+    """A release with the metrics that its IDs alone give. `migration` is for IDs that an outside tool had given."""
+    ids, keys = assignment.ids, assignment.items["key"]
+    table = pl.DataFrame([keys, *code_columns(ids)])
+    metrics = usage(ids) | {"raw_collision_rate": collision_rate(assignment.nearest)}
+    if lineage:
+        migration = _migration(lineage, keys, ids)
+        moved = int((ids != lineage.old).any(1)[lineage.surviving].sum())
+        metrics["unchanged"] = 1 - moved / max(int(lineage.surviving.sum()), 1)
+    elif migration is not None:
+        metrics["unchanged"] = 1 - len(migration) / len(ids)
+    tables = {
+        "ids": table,
+        "items": assignment.items.drop("key").with_columns(
+            *code_columns(assignment.nearest, "nearest_"), error=assignment.errors
+        ),
+        "retired": _retired(lineage, keys) if lineage else table.clear(),
+        "migration": pl.DataFrame(schema=_MIGRATION) if migration is None else migration,
+    }
+    contents = {f"{name}.parquet": files.parquet_bytes(each) for name, each in tables.items()}
+    contents |= {files.INDEX: files.index_bytes(table), files.TOKENIZER: files.write_tokenizer(tokenizer)}
+    hashes, parent = files.hashes_of(contents), lineage.parent.name if lineage else None
+    manifest: Manifest = {
+        "format_version": FORMAT_VERSION,
+        "name": files.name_of(hashes, parent),
+        "parent": parent,
+        "items": len(ids),
+        "sidmill_version": version("sidmill"),
+        "codebook_sizes": list(tokenizer.sizes),
+        "dimensions": tokenizer.dimensions,
+        **origin,
+        "files": hashes,
+    }
+    return amended(Release(manifest, contents), metrics)
+
+
+def amended(release: Release, metrics: Mapping[str, Any], extras: Mapping[str, bytes] | None = None) -> Release:
+    """The same release, with other metrics and perhaps more files. Its name stays."""
+    added = {files.METRICS: json_bytes({"format_version": FORMAT_VERSION, **metrics}), **(extras or {})}
+    manifest: Manifest = {**release.manifest, "files": release.manifest["files"] | files.hashes_of(added)}
+    manifest["checksum"] = files.checksum_of(manifest)
+    return Release(manifest, {**release._files, **added})
+
+
+def _retired(lineage: Lineage, keys: pl.Series) -> pl.DataFrame:
+    """The IDs of all items that have left. One whose row number a new item took stays, without a key."""
+    key, parent = pl.col("key"), lineage.parent
+    earlier = table_of(parent, "retired").filter(~key.is_in(keys.filter(lineage.returning).implode()).fill_null(False))
+    earlier = earlier.with_columns(pl.when(~key.is_in(keys.filter(lineage.new).implode())).then(key))
+    leaving = table_of(parent, "ids").with_columns(table_of(parent, "items")["content"]).filter(lineage.leaving)
+    return pl.concat([earlier, leaving], how="diagonal")
+
+
+def _migration(lineage: Lineage, keys: pl.Series, ids: np.ndarray) -> pl.DataFrame:
+    levels, changed = ids.shape[1], ~lineage.surviving | (ids != lineage.old).any(1)
+    reasons = np.select([lineage.new, lineage.returning, lineage.edited], [0, 1, 2], default=3)[changed]
+    changes = pl.DataFrame(
+        [keys.filter(changed), *code_columns(ids[changed]), *code_columns(lineage.old[changed], "_")]
+    ).select(
+        "key",
+        old_id=pl.when(pl.Series(lineage.surviving[changed])).then(token_text(levels, "_")),
+        new_id=token_text(levels),
+        reason=pl.Series(["added", "returned", "edited", "improved"]).gather(reasons),
+    )
+    left = table_of(lineage.parent, "ids").filter(lineage.leaving)
+    left = left.select("key", old_id=token_text(levels), new_id=pl.lit(None, pl.String), reason=pl.lit("retired"))
+    return pl.concat([changes, left])

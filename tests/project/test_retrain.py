@@ -1,0 +1,174 @@
+"""The retrain flow, its schedule, and promotion."""
+
+import signal
+import sys
+
+import httpx
+import pytest
+from filelock import FileLock
+from projects import CATALOG, PATIENCE, catalog, free_port, interactions, until
+
+import sidmill
+from sidmill.project import candidates, champion, layout
+from sidmill.release.diff import diff
+from sidmill.stages.prepare import prepare
+
+
+def summaries(client):
+    query = {"artifacts": {"key": {"any_": ["retrain-summary"]}}, "sort": "CREATED_DESC"}
+    found = client.post("artifacts/filter", json=query).json()
+    return [(artifact["description"], artifact["data"]) for artifact in found]
+
+
+def test_a_catalog_is_appended_to_refused_retrained_and_rolled_back(project, prefect):
+    project.run("make", "retrain")
+    first = project.agreed_champion()
+    assert first.name == sidmill.load(project / "data/release").name
+
+    catalog(405).slice(1).write_parquet(project / CATALOG)
+    assert "stage 'train'" not in project.run("make", "retrain")
+    second = project.agreed_champion()
+    change = diff(first, second)
+    assert [change[name] for name in ("added", "removed", "moved", "same_tokenizer")] == [5, 1, 0, True]
+
+    catalog(405, strangers=150).slice(1).write_parquet(project / CATALOG)
+    project.set({"retrain.tolerances": {"explained_variance": -0.9}})
+    output = project.run("pipelines", "retrain", status=3)
+    assert "explained_variance is" in output.splitlines()[-1]
+    assert project.agreed_champion().name == second.name
+    assert summaries(prefect)[0][0] == "refused"
+
+    project.set({"retrain.tolerances": {"explained_variance": 0.01}})
+    assert "Trained, as drift is" in project.run("make", "retrain")
+    third = project.agreed_champion()
+    change = diff(second, third)
+    assert (change["is_parent"], change["same_tokenizer"], change["added"]) == (True, False, 150)
+    assert change["moved"] <= 0.05 * 404
+    assert "150 added" in summaries(prefect)[0][1]
+
+    project.run("make", "rollback")
+    assert project.agreed_champion().name == second.name
+    assert "has not changed since the rollback" in project.run("make", "retrain")
+    assert "is not in releases/" in project.run("make", "rollback", "TO=../data", status=2)
+    assert project.agreed_champion().name == second.name
+    assert "up to date" in project.run("dvc", "status", *project.folder.glob("releases/*.dvc"))
+
+
+def test_a_real_schedule_promotes_once_then_finds_nothing_to_do_and_gives_way_to_another_run(project):
+    del project.environment["PREFECT_API_URL"]
+    project.set({"retrain.cron": "* * * * * */10"})  # the sixth field is seconds
+    port = free_port()
+    schedule = project.start("pipelines", "schedule", "--port", port)
+    until(lambda: "has not changed" in schedule.log.read_text(), schedule)
+    with FileLock(project / ".dvc/tmp/sidmill-flow.lock", timeout=PATIENCE):
+        until(lambda: "is skipped" in schedule.log.read_text().partition("has not changed")[2], schedule)
+    with httpx.Client(base_url=f"http://127.0.0.1:{port}/api", timeout=60, trust_env=False) as client:
+        outcomes = [outcome for outcome, _ in reversed(summaries(client))]
+        query = {"flow_runs": {"start_time": {"is_null_": False}}, "sort": "START_TIME_ASC"}
+        runs = client.post("flow_runs/filter", json=query).json()
+    assert outcomes[:2] == ["promoted", "unchanged"]
+    assert all(run["auto_scheduled"] for run in runs)
+    assert "FAILED" not in {run["state_type"] for run in runs}
+    project.agreed_champion()
+    schedule.send_signal(signal.SIGTERM)
+    schedule.wait(PATIENCE)
+    until(lambda: not project.processes())
+
+
+KILLED_PROMOTION = """
+import os, signal, sys
+import sidmill
+from sidmill.project import champion, layout
+
+module, _, function = sys.argv[2].rpartition(".")
+
+def kill(frame, event, _):
+    if event == "return" and frame.f_code.co_name == function and frame.f_globals.get("__name__") == module:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+params, release = layout.read_params(), sidmill.load(sys.argv[1])
+sys.setprofile(kill)
+champion.promote(params, release)
+"""
+# The function after which the promotion is killed, and whether the new release is the champion by then.
+STEPS = {
+    "sidmill.storage._sync": False,
+    "sidmill.release.release.save": False,
+    "sidmill.project.graph.add": False,
+    "sidmill.project.champion._point": True,
+    "sidmill.project.graph.set_param": True,
+    "sidmill.tracking.registry._link": True,
+    "sidmill.tracking.registry.tag_version": True,
+}
+
+
+@pytest.fixture
+def inside(project, monkeypatch):
+    """The project, as this process's own folder."""
+    monkeypatch.chdir(project.folder)
+    monkeypatch.setenv("DVC_SITE_CACHE_DIR", project.environment["DVC_SITE_CACHE_DIR"])
+    return project
+
+
+def grown(parent, items, strangers=0):
+    catalog(items, strangers).write_parquet(CATALOG)
+    params = layout.read_params()
+    return candidates.appended(params, prepare(params, None), parent)
+
+
+def test_a_kill_at_each_step_of_promotion_leaves_one_whole_champion(inside, tmp_path):
+    champion.promote(layout.read_params(), sidmill.load("data/release"))
+    for number, (step, swapped) in enumerate(STEPS.items(), 1):
+        old = inside.agreed_champion()
+        new = grown(old, 400 + number)
+        new.save(tmp_path / new.name)
+        inside.run(sys.executable, "-c", KILLED_PROMOTION, tmp_path / new.name, step, status=-signal.SIGKILL)
+        assert inside.champion().name == (new if swapped else old).name
+        if step.endswith(("_point", "add")):  # on either side of the swap, the whole flow
+            inside.run("make", "retrain")
+            assert len(inside.agreed_champion()) == 400 + number
+        else:
+            champion.settle(layout.read_params())  # what the flow starts with
+            assert inside.agreed_champion().name == (new if swapped else old).name
+    assert "up to date" in inside.run("dvc", "status", *inside.folder.glob("releases/*.dvc"))
+
+
+def test_drift_adds_up_over_appends(inside):
+    first = sidmill.load("data/release")
+    once = grown(first, 400, strangers=10)
+    twice = grown(once, 400, strangers=20)
+    assert grown(first, 400).metrics["drift"] == 0
+    assert twice.metrics["drift"] > 1.5 * once.metrics["drift"] > 0
+    assert twice.metrics["drift"] == pytest.approx(grown(first, 400, strangers=20).metrics["drift"], rel=0.05)
+
+
+def test_the_gate_refuses_a_release_that_renames_the_items(inside):
+    params, parent = layout.read_params(), sidmill.load("data/release")
+    other = sidmill.fit(CATALOG, params="params.yaml", seed=1)
+    checks = candidates.gate(params, prepare(params, None), other, parent, None)
+    (failed,) = [check for check in checks if not check.passed]
+    assert (failed.name, failed.limit) == ("churn", 0.05)
+    assert failed.value == pytest.approx((other.ids != parent.ids).any(1).mean())
+
+
+def test_the_gate_can_judge_by_the_retriever(inside):
+    release = sidmill.load("data/release")
+    inside.set({"retrain.tolerances": {"recall_10": -0.25}, "retriever.epochs": 1})
+    with pytest.raises(sidmill.InputError, match="recall_10 needs interactions"):
+        candidates.gate(layout.read_params(), prepare(layout.read_params(), None), release, release, release)
+    interactions().write_csv("data/raw/log.csv")
+    inside.set({"data.interactions": "data/raw/log.csv"})
+    check = candidates.gate(layout.read_params(), prepare(layout.read_params(), None), release, release, release)[-1]
+    assert (check.name, check.passed) == ("recall_10", False)
+    assert check.limit == pytest.approx(check.value + 0.25)
+
+
+@pytest.mark.parametrize(("previous", "advice"), [("data/release", "overwrites"), ("link", "Name its target")])
+def test_a_parent_that_could_change_behind_dvcs_back_is_refused(inside, tmp_path, previous, advice):
+    from sidmill.project.stages import previous_release
+
+    sidmill.load("data/release").save(tmp_path / "copy")
+    (inside / "link").symlink_to(tmp_path / "copy")
+    inside.set({"release.previous": previous})
+    with pytest.raises(sidmill.InputError, match=advice):
+        previous_release(layout.read_params())
