@@ -10,10 +10,11 @@ stages:
       - data/raw
       - src/sidmill/catalog
       - src/sidmill/hardware.py
-      - src/sidmill/catalog/behaviour.py
-      - src/sidmill/catalog/hashes.py
+      - src/sidmill/ids/prefixes.py
       - src/sidmill/params
       - src/sidmill/quantize
+      - src/sidmill/release
+      - src/sidmill/stages/identity.py
       - src/sidmill/stages/prepare.py
     params: [seed, data, encoder, prepare]
     outs: [data/prepared]
@@ -23,14 +24,17 @@ stages:
     cmd: ${stage} train
     deps:
       - data/prepared
+      - src/sidmill/catalog
       - src/sidmill/engine
       - src/sidmill/hardware.py
-      - src/sidmill/release/lineage.py
-      - src/sidmill/ids/stability.py
-      - src/sidmill/release/weights.py
-      - src/sidmill/project/models.py
+      - src/sidmill/ids
+      - src/sidmill/params
       - src/sidmill/quantize
+      - src/sidmill/recipes/built_in.py
       - src/sidmill/recipes/semantic_ids
+      - src/sidmill/release
+      - src/sidmill/stages/identity.py
+      - src/sidmill/stages/prepare.py
       - src/sidmill/stages/train.py
     params: [seed, preset, model, train, release, runtime.workers]
     outs: [data/models]
@@ -41,10 +45,15 @@ stages:
     deps:
       - data/prepared
       - data/models
-      - src/sidmill/evaluate/usage.py
+      - src/sidmill/catalog
+      - src/sidmill/hardware.py
       - src/sidmill/ids
+      - src/sidmill/params
       - src/sidmill/quantize
+      - src/sidmill/release
       - src/sidmill/stages/assign.py
+      - src/sidmill/stages/identity.py
+      - src/sidmill/stages/prepare.py
     params: [seed, preset, data, encoder, prepare, model, train, release]  # the manifest records them all
     outs: [data/assigned]
 
@@ -55,9 +64,19 @@ stages:
       - data/prepared
       - data/models
       - data/assigned
+      - src/sidmill/catalog
+      - src/sidmill/engine
       - src/sidmill/evaluate
-      - src/sidmill/project/plots.py
+      - src/sidmill/hardware.py
+      - src/sidmill/ids/prefixes.py
+      - src/sidmill/params
+      - src/sidmill/project/reports.py
+      - src/sidmill/quantize
+      - src/sidmill/recipes/built_in.py
+      - src/sidmill/release
       - src/sidmill/stages/evaluate.py
+      - src/sidmill/stages/identity.py
+      - src/sidmill/stages/prepare.py
     outs: [data/release, data/reports]
 
   recommend:
@@ -68,9 +87,15 @@ stages:
       deps:
         - data/prepared
         - data/release
-        - src/sidmill/catalog/split.py
+        - src/sidmill/catalog
         - src/sidmill/engine
+        - src/sidmill/hardware.py
+        - src/sidmill/ids/prefixes.py
+        - src/sidmill/params
+        - src/sidmill/quantize
         - src/sidmill/recommender
+        - src/sidmill/release
+        - src/sidmill/stages/identity.py
         - src/sidmill/stages/recommend.py
       params: [prepare, retriever, runtime.workers]
       metrics: ["data/recommend/seed-${item}.json"]

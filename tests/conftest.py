@@ -1,5 +1,6 @@
 import os
 import string
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -24,11 +25,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A folder's tests share fixtures, so they stay in one worker. But the slowest is halved, and starts first."""
+    """A folder's tests share fixtures, so they stay in one worker. The slowest folder starts first."""
     items.sort(key=lambda item: item.path.parent.name != "project")
     for item in items:
-        group = "retrain" if item.path.name == "test_retrain.py" else item.path.parent.name
-        item.add_marker(pytest.mark.xdist_group(group))
+        item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
 
 
 @pytest.fixture(scope="session")
@@ -43,6 +43,16 @@ def data():
 def own_cache(tmp_path_factory):
     """Text vectors are cached here, not in the developer's own cache."""
     os.environ["SIDMILL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def released(tmp_path, monkeypatch):
+    """The working folder, holding all that the first release of sidmill stored. See released/make_archive.py."""
+    folder = tmp_path / "released"
+    with tarfile.open(Path(__file__).parent / "released/format-1.tar.gz") as archive:
+        archive.extractall(folder, filter="data")
+    monkeypatch.chdir(folder)
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -86,7 +86,8 @@ def test_another_token_limit_does_not_share_the_cache(params, tmp_path, encoded)
 
 def script(folder, cache, body):
     start = (
-        "import os, sys; from pathlib import Path; from sidmill.catalog import embed, cache, params\n"
+        "import os, sys; from pathlib import Path; from sidmill.catalog import embed, cache\n"
+        "from sidmill.params import data as params\n"
         f"run = lambda: embed.embed({TEXTS!r}, params.EncoderParams(name={str(folder)!r}), Path({str(cache)!r}))\n"
     )
     return subprocess.run([sys.executable, "-c", start + body], capture_output=True, text=True)

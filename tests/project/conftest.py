@@ -47,3 +47,11 @@ def project(trained, prefect, tmp_path):
     copy = trained.copy(tmp_path / "my project", PREFECT_API_URL=str(prefect.base_url))
     yield copy
     copy.stop()
+
+
+@pytest.fixture
+def inside(project, monkeypatch):
+    """The project, as this process's own folder."""
+    monkeypatch.chdir(project.folder)
+    monkeypatch.setenv("DVC_SITE_CACHE_DIR", project.environment["DVC_SITE_CACHE_DIR"])
+    return project

@@ -1,7 +1,10 @@
 """A project on disk with a tiny catalog, driven from outside as a user would."""
 
+import importlib
+import multiprocessing
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -15,8 +18,11 @@ import polars as pl
 import psutil
 from ruamel.yaml import YAML
 
+from sidmill import project
+from sidmill.project import champion, layout
 from sidmill.project.scaffold import FILES
 from sidmill.release.release import load
+from sidmill.stages.prepare import prepare
 from sidmill.tracking import registry
 from sidmill.tracking.store import Store
 
@@ -58,6 +64,35 @@ def until(condition, process=None):
     return found
 
 
+def retrain_here(force=False):
+    """The retrain flow in this process's folder, without Prefect or DVC's stages. Any training is done already."""
+    project.sync_champion()
+    shutil.rmtree(layout.PREPARED)
+    prepare(layout.read_params()).save(layout.PREPARED)
+    outcome = project.gate(project.plan_retrain(force))
+    if outcome.status == "promoted":
+        project.promote(outcome)
+    return outcome
+
+
+def forks():
+    """Processes that start with the slow imports done."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["dvc.repo", "mlflow", "mlflow.store.tracking.sqlalchemy_store", "sidmill.project"])
+    return context
+
+
+def promote_until(folder, release, step):
+    """Promote `release`, and die as the function `step` returns."""
+    module, _, function = step.rpartition(".")
+    home = importlib.import_module(module)
+    original = getattr(home, function)
+    setattr(home, function, lambda *args, **options: (original(*args, **options), os.kill(os.getpid(), signal.SIGKILL)))
+    os.chdir(folder)
+    os.environ["DVC_SITE_CACHE_DIR"] = str(folder.parent / "dvc-site")
+    champion.promote(load(release))
+
+
 class Project:
     def __init__(self, folder, venv=sys.prefix, **environment):
         self.folder, self.venv, self.mark = folder, venv, uuid.uuid4().hex
@@ -81,11 +116,11 @@ class Project:
         for name in ("pipelines", "src"):
             shutil.copytree(REPOSITORY / name, folder / name)
         (folder / ".venv").symlink_to(sys.prefix)
-        project = cls(folder)
-        project.shrink()
-        project.run("git", "init")
-        project.commit()
-        return project
+        made = cls(folder)
+        made.shrink()
+        made.run("git", "init")
+        made.commit()
+        return made
 
     def shrink(self):
         catalog().write_parquet(self.folder / CATALOG)

@@ -1,39 +1,47 @@
 """dvc.yaml and params.yaml against the code that they describe."""
 
-import ast
 from pathlib import Path
 
+import grimp
 import pytest
 from projects import REPOSITORY
 from ruamel.yaml import YAML
 
 from sidmill.params import Params, parse, read_file
+from sidmill.recipes.models import CLASSES, built_in
+from sidmill.recipes.semantic_ids.recipe import SemanticIds
+from sidmill.recommender.recipe import Retriever
+from sidmill.stages.identity import PACKAGE, code_files
 
 STAGES = {
     name: stage.get("do", stage) for name, stage in YAML(typ="safe").load(REPOSITORY / "dvc.yaml")["stages"].items()
 }
-COMPUTING = ("catalog", "evaluate", "ids", "quantize", "recipes")
-# Imported to check inputs, to read what a stage wrote, or for a default: they decide nothing in the importing stage.
-INCIDENTAL = {
-    "prepare": set(),
-    "train": {"ids/release.py", "ids/unique.py"},
-    "assign": set(),
-    "evaluate": {"ids/release.py"},
-    "recommend": set(),
-}
+PLUMBING = {"sidmill.errors", "sidmill.storage"}  # they decide no result
 
 
-@pytest.mark.parametrize("stage", INCIDENTAL)
-def test_a_stage_depends_on_the_modules_that_its_function_imports(stage):
-    source = Path("src/sidmill/stages") / f"{stage}.py"
-    needed = {source}
-    for node in ast.walk(ast.parse((REPOSITORY / source).read_text())):
-        if isinstance(node, ast.ImportFrom) and node.module.partition(".")[2].startswith(COMPUTING):
-            module = Path("src", *node.module.split("."))
-            files = [module / alias.name for alias in node.names] if (REPOSITORY / module).is_dir() else [module]
-            needed |= {file.with_suffix(".py") for file in files}
-    needed -= {Path("src/sidmill") / name for name in INCIDENTAL[stage]}
+@pytest.fixture(scope="module")
+def imported():
+    """The files of a module and of all that it imports, however indirectly."""
+    graph = grimp.build_graph("sidmill", cache_dir=None)
+
+    def files(module):
+        paths = [Path("src", *name.split(".")) for name in {module, *graph.find_upstream_modules(module)} - PLUMBING]
+        return [path / "__init__.py" if (REPOSITORY / path).is_dir() else path.with_suffix(".py") for path in paths]
+
+    return files
+
+
+@pytest.mark.parametrize("stage", sorted(STAGES.keys() - {"prune"}))
+def test_a_stage_depends_on_every_module_that_its_function_can_reach(stage, imported):
+    needed = imported(f"sidmill.stages.{stage}")
     assert [file for file in needed if not any(map(file.is_relative_to, STAGES[stage]["deps"]))] == []
+
+
+@pytest.mark.parametrize("kind", [SemanticIds, Retriever, *map(built_in, CLASSES)])
+def test_a_runs_fingerprint_covers_the_engine_and_all_the_code_that_its_recipe_can_reach(kind, imported):
+    needed = {*imported(kind.__module__), *imported("sidmill.engine.launch")}
+    hashed = {Path("src/sidmill", file.relative_to(PACKAGE)) for file in code_files(kind)}
+    assert {file for file in needed - hashed if file.parent.name != "params"} == set()  # their values are hashed
 
 
 def test_the_params_file_gives_the_defaults():
@@ -44,3 +52,11 @@ def test_assign_depends_on_every_param_that_a_manifest_records():
     from sidmill.stages.identity import RECORDED
 
     assert set(RECORDED) == set(STAGES["assign"]["params"])
+
+
+def test_the_flows_import_nothing_of_sidmill_but_the_project_module():
+    graph = grimp.build_graph("sidmill", "pipelines", cache_dir=None)
+    used = {
+        name for flow in graph.find_descendants("pipelines") for name in graph.find_modules_directly_imported_by(flow)
+    }
+    assert {name for name in used if name.startswith("sidmill")} == {"sidmill.project"}

@@ -6,11 +6,15 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import numpy as np
+import polars as pl
 import pytest
-from projects import Project
+from projects import CATALOG, REPOSITORY, Project
 
 import sidmill
-from sidmill.project.scaffold import create
+from sidmill.params import read_file
+from sidmill.project.scaffold import create, upgrade
+from sidmill.release.diff import diff
 
 
 def environment_with(wheel, folder):
@@ -53,3 +57,36 @@ def test_init_keeps_the_users_files_and_overwrites_nothing(tmp_path):
     assert [(tmp_path / name).read_text() for name in ("items.csv", "params.yaml")] == ["mine", "edited"]
     with pytest.raises(sidmill.InputError, match="is a file"):
         create(tmp_path / "items.csv/project")
+
+
+def test_a_project_of_the_first_release_upgrades_and_retrains_with_its_ids_kept(released, prefect):
+    project = Project(released / "project", PREFECT_API_URL=str(prefect.base_url), PYTHONPATH=str(REPOSITORY / "src"))
+    project.run("git", "init")
+    first, params = project.champion(), project.read("params.yaml")
+    assert "replaced pipelines/retrain.py" in project.run("sidmill", "upgrade")
+    assert project.read("params.yaml").items() >= params.items()
+    assert upgrade(project.folder) == []
+
+    items = pl.DataFrame({"id": [f"item-{n}" for n in range(240)], "vector": np.load("vectors.npy")})
+    items.write_parquet(project / CATALOG)
+    project.run("make", "retrain", "FORCE=1")
+    change = diff(first, project.agreed_champion())
+    assert [change[name] for name in ("is_parent", "same_tokenizer", "added", "edited")] == [True, False, 40, 0]
+    assert change["moved"] <= 0.05 * 200
+
+
+def test_upgrade_keeps_an_edited_file_and_says_what_to_merge(released, tmp_path):
+    old, fresh = released / "project", tmp_path / "fresh"
+    create(fresh)
+    edited = (old / "pipelines/train.py").read_text() + "# mine\n"
+    (old / "pipelines/train.py").write_text(edited)
+    (old / "params.yaml").write_text((old / "params.yaml").read_text().replace("prune:\n  keep_runs: 3", ""))
+    (merge,) = [line for line in upgrade(old) if "Merge" in line]
+    assert "pipelines/train.py.new" in merge
+    assert (old / "pipelines/train.py").read_text() == edited
+    assert (old / "pipelines/train.py.new").read_text() == (fresh / "pipelines/train.py").read_text()
+    for name in ("Makefile", "dvc.yaml", "pipelines/retrain.py", next(fresh.glob("vendor/*")).relative_to(fresh)):
+        assert (old / name).read_bytes() == (fresh / name).read_bytes()
+    assert read_file(old / "params.yaml").keys() == read_file(fresh / "params.yaml").keys()
+    with pytest.raises(sidmill.InputError, match="no whole sidmill wheel"):
+        upgrade(tmp_path)

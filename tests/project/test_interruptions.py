@@ -1,6 +1,8 @@
 """One training run, disturbed in every way in turn, must end as an undisturbed one does."""
 
 import re
+import signal
+from pathlib import Path
 
 import pytest
 from projects import CATALOG, PATIENCE, until
@@ -17,6 +19,11 @@ def paused_in_training(project, process):
     (stage,) = project.processes("project stage train")
     stage.suspend()
     return stage
+
+
+def asked_to_stop(frozen):
+    pending = re.search(r"ShdPnd:\s*(\w+)", Path(f"/proc/{frozen.pid}/status").read_text())[1]
+    return int(pending, 16) >> signal.SIGTERM - 1 & 1
 
 
 @pytest.fixture
@@ -41,7 +48,7 @@ def test_training_survives_a_killed_dvc_a_rival_a_cancelled_flow_and_an_edit(lon
     stage = paused_in_training(project, flow)
     assert "another run is at work" in project.run("make", "train", status=2)
     flow.terminate()
-    until(lambda: not project.processes("dvc repro"))
+    until(lambda: asked_to_stop(stage))
     stage.resume()
     assert flow.wait(PATIENCE) == 1
     assert re.search(rf"Resuming run \w+ at step {stopped} .*Stopped and saved", flow.log.read_text(), re.DOTALL)
@@ -77,7 +84,6 @@ def test_a_flow_that_is_killed_outright_leaves_no_process_not_even_its_server(lo
     assert longer.processes("server start")
     flow.kill()
     flow.wait()
-    until(lambda: not longer.processes("dvc repro"))
     stage.resume()
     until(lambda: not longer.processes())
     assert longer.read("dvc.lock") == lock

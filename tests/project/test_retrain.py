@@ -1,16 +1,17 @@
 """The retrain flow, its schedule, and promotion."""
 
 import signal
-import sys
 
 import httpx
 import pytest
 from filelock import FileLock
-from projects import CATALOG, PATIENCE, catalog, free_port, interactions, until
+from projects import CATALOG, PATIENCE, catalog, forks, free_port, interactions, promote_until, retrain_here, until
 
 import sidmill
-from sidmill.project import candidates, champion, layout
+from sidmill.project import champion, layout, retrain
 from sidmill.release.diff import diff
+from sidmill.stages.assign import append
+from sidmill.stages.parent import lineage_of
 from sidmill.stages.prepare import prepare
 
 
@@ -20,14 +21,17 @@ def summaries(client):
     return [(artifact["description"], artifact["data"]) for artifact in found]
 
 
-def test_a_catalog_is_appended_to_refused_retrained_and_rolled_back(project, prefect):
-    project.run("make", "retrain")
+def test_a_catalog_is_appended_to_refused_retrained_and_rolled_back(inside, prefect):
+    project = inside
+    assert retrain_here().status == "promoted"
     first = project.agreed_champion()
     assert first.name == sidmill.load(project / "data/release").name
 
     catalog(405).slice(1).write_parquet(project / CATALOG)
+    project.set({"train.lr": 0.002})
     assert "stage 'train'" not in project.run("make", "retrain")
     second = project.agreed_champion()
+    assert second.manifest["params"]["train"]["lr"] == 0.001  # what its tokenizer was trained with
     change = diff(first, second)
     assert [change[name] for name in ("added", "removed", "moved", "same_tokenizer")] == [5, 1, 0, True]
 
@@ -48,7 +52,7 @@ def test_a_catalog_is_appended_to_refused_retrained_and_rolled_back(project, pre
 
     project.run("make", "rollback")
     assert project.agreed_champion().name == second.name
-    assert "has not changed since the rollback" in project.run("make", "retrain")
+    assert "has not changed since the rollback" in retrain_here().message
     assert "is not in releases/" in project.run("make", "rollback", "TO=../data", status=2)
     assert project.agreed_champion().name == second.name
     assert "up to date" in project.run("dvc", "status", *project.folder.glob("releases/*.dvc"))
@@ -75,25 +79,30 @@ def test_a_real_schedule_promotes_once_then_finds_nothing_to_do_and_gives_way_to
     until(lambda: not project.processes())
 
 
-KILLED_PROMOTION = """
-import os, signal, sys
-import sidmill
-from sidmill.project import champion, layout
+@pytest.mark.parametrize(
+    ("changed", "rolled_back", "drift", "force", "action"),
+    [
+        (None, False, None, False, "train"),
+        (None, False, 0.0, False, "append"),  # a parent that the user named, and no champion yet
+        (set(), False, 0.5, False, "keep"),
+        (set(), False, 0.0, True, "train"),
+        ({"catalog"}, True, 0.5, False, "keep"),
+        ({"catalog"}, True, 0.0, True, "train"),
+        ({"catalog"}, False, 0.01, False, "append"),
+        ({"texts"}, False, 0.0, False, "append"),
+        ({"catalog"}, False, 0.011, False, "train"),
+        ({"interactions", "times"}, False, 0.01, False, "keep"),
+        ({"times"}, False, 0.011, False, "train"),
+    ],
+)
+def test_the_decision_follows_from_what_changed_and_the_drift(changed, rolled_back, drift, force, action):
+    assert retrain.decide(changed, rolled_back, drift, 0.01, force)[0] == action
 
-module, _, function = sys.argv[2].rpartition(".")
 
-def kill(frame, event, _):
-    if event == "return" and frame.f_code.co_name == function and frame.f_globals.get("__name__") == module:
-        os.kill(os.getpid(), signal.SIGKILL)
-
-params, release = layout.read_params(), sidmill.load(sys.argv[1])
-sys.setprofile(kill)
-champion.promote(params, release)
-"""
 # The function after which the promotion is killed, and whether the new release is the champion by then.
 STEPS = {
     "sidmill.storage._sync": False,
-    "sidmill.release.release.save": False,
+    "sidmill.release.release.write_folder": False,
     "sidmill.project.graph.add": False,
     "sidmill.project.champion._point": True,
     "sidmill.project.graph.set_param": True,
@@ -102,33 +111,29 @@ STEPS = {
 }
 
 
-@pytest.fixture
-def inside(project, monkeypatch):
-    """The project, as this process's own folder."""
-    monkeypatch.chdir(project.folder)
-    monkeypatch.setenv("DVC_SITE_CACHE_DIR", project.environment["DVC_SITE_CACHE_DIR"])
-    return project
-
-
 def grown(parent, items, strangers=0):
     catalog(items, strangers).write_parquet(CATALOG)
     params = layout.read_params()
-    return candidates.appended(params, prepare(params, None), parent)
+    prepared = prepare(params)
+    return append(params, prepared, lineage_of(params, prepared, parent))
 
 
 def test_a_kill_at_each_step_of_promotion_leaves_one_whole_champion(inside, tmp_path):
-    champion.promote(layout.read_params(), sidmill.load("data/release"))
+    champion.promote(sidmill.load("data/release"))
     for number, (step, swapped) in enumerate(STEPS.items(), 1):
         old = inside.agreed_champion()
         new = grown(old, 400 + number)
         new.save(tmp_path / new.name)
-        inside.run(sys.executable, "-c", KILLED_PROMOTION, tmp_path / new.name, step, status=-signal.SIGKILL)
+        victim = forks().Process(target=promote_until, args=(inside.folder, tmp_path / new.name, step))
+        victim.start()
+        victim.join()
+        assert victim.exitcode == -signal.SIGKILL
         assert inside.champion().name == (new if swapped else old).name
-        if step.endswith(("_point", "add")):  # on either side of the swap, the whole flow
-            inside.run("make", "retrain")
+        if step.endswith(("_point", "add")):  # on either side of the swap, a whole retrain
+            retrain_here()
             assert len(inside.agreed_champion()) == 400 + number
         else:
-            champion.settle(layout.read_params())  # what the flow starts with
+            champion.sync_champion()  # what the flow starts with
             assert inside.agreed_champion().name == (new if swapped else old).name
     assert "up to date" in inside.run("dvc", "status", *inside.folder.glob("releases/*.dvc"))
 
@@ -145,7 +150,7 @@ def test_drift_adds_up_over_appends(inside):
 def test_the_gate_refuses_a_release_that_renames_the_items(inside):
     params, parent = layout.read_params(), sidmill.load("data/release")
     other = sidmill.fit(CATALOG, params="params.yaml", seed=1)
-    checks = candidates.gate(params, prepare(params, None), other, parent, None)
+    checks = retrain.checks(params, prepare(params), other, parent, None)
     (failed,) = [check for check in checks if not check.passed]
     assert (failed.name, failed.limit) == ("churn", 0.05)
     assert failed.value == pytest.approx((other.ids != parent.ids).any(1).mean())
@@ -155,20 +160,18 @@ def test_the_gate_can_judge_by_the_retriever(inside):
     release = sidmill.load("data/release")
     inside.set({"retrain.tolerances": {"recall_10": -0.25}, "retriever.epochs": 1})
     with pytest.raises(sidmill.InputError, match="recall_10 needs interactions"):
-        candidates.gate(layout.read_params(), prepare(layout.read_params(), None), release, release, release)
+        retrain.checks(layout.read_params(), prepare(layout.read_params()), release, release, release)
     interactions().write_csv("data/raw/log.csv")
     inside.set({"data.interactions": "data/raw/log.csv"})
-    check = candidates.gate(layout.read_params(), prepare(layout.read_params(), None), release, release, release)[-1]
+    check = retrain.checks(layout.read_params(), prepare(layout.read_params()), release, release, release)[-1]
     assert (check.name, check.passed) == ("recall_10", False)
     assert check.limit == pytest.approx(check.value + 0.25)
 
 
 @pytest.mark.parametrize(("previous", "advice"), [("data/release", "overwrites"), ("link", "Name its target")])
 def test_a_parent_that_could_change_behind_dvcs_back_is_refused(inside, tmp_path, previous, advice):
-    from sidmill.project.stages import previous_release
-
     sidmill.load("data/release").save(tmp_path / "copy")
     (inside / "link").symlink_to(tmp_path / "copy")
     inside.set({"release.previous": previous})
     with pytest.raises(sidmill.InputError, match=advice):
-        previous_release(layout.read_params())
+        champion.previous_release(layout.read_params())

@@ -88,7 +88,7 @@ def test_the_registered_models_load_in_a_new_process_and_predict(outs, tmp_path)
     for name, out in outs.items():
         params = parse(models.built_in(name), tiny(name), "params")
         models.save(tmp_path / name, name, params, out / "model.safetensors")
-        registry.register(store, store.ensure_run(name), tmp_path / name, name=name, loader=models.LOADER, alias="best")
+        registry.register(store, store.ensure_run(name), tmp_path / name, name=name, loader="recipe", alias="best")
     inputs = {name: json.loads((out / "samples/input.json").read_text())["inputs"] for name, out in outs.items()}
     script = """
 import json, sys, mlflow

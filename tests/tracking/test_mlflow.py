@@ -20,7 +20,7 @@ from sidmill.tracking.mlflow_tracker import MlflowTracker, send_unsent, unsent_r
 from sidmill.tracking.store import Store, TrackingError
 
 PARAMS = params({"every_steps": 5}, log_every_steps=2)
-LOADER = "sidmill.storage:file_hash"  # enough to register with, though not to load
+LOADER = "recipe"  # enough to register with, though not to load
 
 
 def only_run(store):
@@ -173,32 +173,31 @@ def test_the_same_content_is_registered_once_and_aliases_move(store, tmp_path):
 @pytest.mark.parametrize(
     "loader", ["os:system", "sidmill.storage:Path", "sidmill.storage:contextmanager", "sidmill.no:x"]
 )
-def test_a_model_can_only_name_a_function_of_sidmill(loader):
-    with pytest.raises(InputError, match="not a public function of sidmill"):
+def test_a_model_can_only_name_a_loader_of_sidmill(loader):
+    with pytest.raises(InputError, match="not one that this sidmill has"):
         registry.find_loader(loader)
 
 
 def test_a_registered_model_predicts_in_a_new_process_after_the_project_moved(store, tmp_path, monkeypatch):
     # A loader that reads its weights from the folder, put into the package here and in the new process.
     loader = """
-import sidmill.storage
+import sidmill.storage, sidmill.tracking.registry
 def load_line(folder):
     from safetensors.numpy import load_file
     weights = load_file(folder / "weights.safetensors")
     return lambda x: x @ weights["slope"] + weights["bias"]
-load_line.__module__ = "sidmill.storage"
 """
     scope = {}
     exec(loader, scope)
     monkeypatch.setattr("sidmill.storage.load_line", scope["load_line"], raising=False)
+    monkeypatch.setitem(registry.LOADERS, "line", ("sidmill.storage", "load_line"))
     last = train(Line, params(), tmp_path / "work").last
-    registry.register(
-        store, store.ensure_run("a"), last.folder, name="m", alias="best", loader="sidmill.storage:load_line"
-    )
+    registry.register(store, store.ensure_run("a"), last.folder, name="m", alias="best", loader="line")
     moved = Store(Path(shutil.move(store.project, tmp_path / "moved")))
     moved.find_run("a")
     script = f"""{loader}
 sidmill.storage.load_line = load_line
+sidmill.tracking.registry.LOADERS["line"] = ("sidmill.storage", "load_line")
 import mlflow.pyfunc, numpy
 print(mlflow.pyfunc.load_model("models:/m@best").predict(numpy.ones((1, 4)))[0])
 """

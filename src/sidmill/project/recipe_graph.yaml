@@ -11,8 +11,10 @@ stages:
     deps:
       - recipes/NAME/linked
       - src/sidmill/catalog
-      - src/sidmill/recipes/NAME
-      - src/sidmill/stages/recipe.py
+      - src/sidmill/engine
+      - src/sidmill/hardware.py
+      - src/sidmill/params
+      - src/sidmill/recipes
     params:
       - recipes/NAME/params.yaml: [seed, preset, data]
     outs: [data/recipes/NAME/prepared.safetensors]
@@ -24,8 +26,10 @@ stages:
     deps:
       - data/recipes/NAME/prepared.safetensors
       - src/sidmill/engine
-      - src/sidmill/recipes/NAME
-      - src/sidmill/stages/recipe.py
+      - src/sidmill/hardware.py
+      - src/sidmill/params
+      - src/sidmill/recipes
+      - src/sidmill/stages/train.py
     params:
       - recipes/NAME/params.yaml:
     outs: [data/recipes/NAME/models]
@@ -37,8 +41,11 @@ stages:
     deps:
       - data/recipes/NAME/prepared.safetensors
       - data/recipes/NAME/models
-      - src/sidmill/recipes/NAME
-      - src/sidmill/stages/recipe.py
+      - src/sidmill/engine
+      - src/sidmill/hardware.py
+      - src/sidmill/params
+      - src/sidmill/recipes
+      - src/sidmill/stages/evaluate.py
     outs: [data/recipes/NAME/reports]
 
   prune:
