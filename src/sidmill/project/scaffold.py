@@ -81,6 +81,13 @@ def upgrade(folder: Path) -> list[str]:
 def _upgrade_file(folder: Path, name: str, old: str | None, new: str | None) -> str | None:
     path = folder / name
     now = path.read_text(encoding="utf-8", errors="surrogateescape") if path.exists() else None
+    if path.name == PARAMS.name and now and new and now != old:  # the user's own, but DVC needs every heading
+        present = read_file(path)
+        missing = [part for part in new.split("\n\n")[1:] if part.partition(":")[0] not in present]
+        if not missing:
+            return None
+        _write(path, "\n\n".join(part.rstrip("\n") for part in [now, *missing]) + "\n")
+        return f"extended {name}, with new sections at their defaults"
     if new in (old, now):
         return None
     if new is None:
@@ -91,13 +98,6 @@ def _upgrade_file(folder: Path, name: str, old: str | None, new: str | None) -> 
     if now in (old, None):
         _write(path, new)
         return f"{'replaced' if now else 'added   '} {name}"
-    assert now is not None
-    if path.name == PARAMS.name:  # the user's own, but DVC needs every heading that dvc.yaml names
-        present = read_file(path)
-        missing = [part for part in new.split("\n\n")[1:] if part.partition(":")[0] not in present]
-        if missing:
-            _write(path, "\n\n".join(part.rstrip("\n") for part in [now, *missing]) + "\n")
-        return f"extended {name}, with new sections at their defaults" if missing else None
     _write(path.with_name(path.name + ".new"), new)
     return f"kept     {name}, which you edited. Merge {name}.new into it before the next run, then delete that."
 
