@@ -176,7 +176,7 @@ def codebooks(items=100_000, width=128):
     first = None
     for kind, size in product(KINDS, (CODES, 8192)):
         sizes = f"model.codebook_sizes={[size] * LEVELS}"
-        metrics, seconds, peak = fit(catalog(items, width), kind, sizes, "train.epochs=2")
+        metrics, seconds, peak = fit(catalog(items, width), kind, sizes, "model.items_per_code=null", "train.epochs=2")
         first = first or seconds
         cells = f"{size:,} | {seconds:.1f} | {seconds / first:.1f} | {metrics['collision_rate']:.0%}"
         quality = f"{min(metrics['codes_used']):,} | {metrics['explained_variance']:.3f}"

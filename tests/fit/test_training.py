@@ -1,3 +1,4 @@
+import re
 from functools import partial
 
 import numpy as np
@@ -10,8 +11,9 @@ from sidmill import InputError, engine
 from sidmill.engine import Progress
 from sidmill.params import parse
 from sidmill.params.model import SemanticParams
-from sidmill.recipes.semantic_ids.network import Mlp
-from sidmill.recipes.semantic_ids.recipe import Examples, SemanticIds, tokenizer_of
+from sidmill.recipes.semantic_ids.network import Mlp, tokenizer_from_weights
+from sidmill.recipes.semantic_ids.recipe import Examples, SemanticIds
+from sidmill.release.release import tokenizer_of
 
 START = Progress(0, 0, 4, 20)
 
@@ -99,7 +101,7 @@ def test_evaluation_changes_nothing(examples):
 def test_the_frozen_tokenizer_gives_the_codes_and_error_that_evaluation_saw(examples, tmp_path):
     model = {"layers": [24], "batch_norm": True}
     best = trained(examples, tmp_path, model).best["best-loss"]
-    tokenizer = tokenizer_of(params_of(model), best.weights())
+    tokenizer = tokenizer_from_weights(params_of(model).model, best.weights())
     assert 1 - len(np.unique(tokenizer.encode(examples.train), axis=0)) / 550 == pytest.approx(
         best.metrics["collision_rate"]
     )
@@ -148,10 +150,50 @@ def test_a_high_rate_trains_and_an_absurd_one_stops_with_advice(fit, clustered, 
         fit(clustered(), {"train.lr": 30})
 
 
-def test_a_collapsed_codebook_is_not_released(fit, clustered):
+def test_a_collapsed_codebook_is_not_released_and_the_advice_cures_it(fit, clustered):
+    shape = {"model.codebook_sizes": [256, 16], "model.items_per_code": None, "model.neighbour_weight": 0}
     hopeless = {"model.kmeans_init": False, "model.revive": False, "model.codebook_update": "gradient"}
-    with pytest.raises(InputError, match="collapsed"):
-        fit(clustered(width=1), hopeless | {"model.codebook_sizes": [256, 16], "model.neighbour_weight": 0})
+    with pytest.raises(InputError, match="collapsed") as refusal:
+        fit(clustered(width=1), shape | hopeless)
+    advice = dict(re.findall(r"set ([\w.]+)=(\w+)", str(refusal.value)))
+    assert advice == {"model.kmeans_init": "true", "model.revive": "true", "model.codebook_update": "mean"}
+    assert fit(clustered(width=1), shape).metrics["codes_used"][0] > 128
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"layers": [512, 256, 128]},
+        {"layers": [512, 256, 128], "latent_size": None, "codebook_update": "gradient"},
+        {"layers": [512, 256, 128], "batch_norm": True, "dropout": 0.1},
+        {"layers": [2048, 1024, 512, 256, 128, 64]},
+    ],
+    ids=str,
+)
+def test_a_deep_encoder_trains_at_the_default_rate(fit, clustered, model):
+    params = {"model.codebook_sizes": [32, 32, 32], "train.epochs": 2}
+    vectors = clustered(width=128, clusters=32)
+    linear = fit(vectors, params | {"model.latent_size": 32}).metrics
+    deep = fit(vectors, params, model={"latent_size": 32} | model).metrics
+    assert deep["codes_used"][0] >= 28
+    assert deep["explained_variance"] > linear["explained_variance"] - 0.02
+
+
+@pytest.mark.parametrize("batch_norm", [False, True])
+def test_a_deep_network_can_start_as_a_linear_map_in_training_and_in_evaluation(batch_norm):
+    torch.manual_seed(0)
+    rows = torch.linalg.qr(torch.randn(200, 6)).Q * torch.arange(10.0, 70, 10)
+    rows, out_of, mlp = rows - rows.mean(0), torch.randn(4, 3), Mlp([6, 20, 6, 4], 0, batch_norm)
+    with torch.no_grad():
+        mlp.start_linear(torch.eye(3, 6), out_of, rows[:, :3].square().mean(0))
+    for training in (False, True):
+        torch.testing.assert_close(mlp.train(training)(rows), rows[:, :3] @ out_of.T, atol=0.05, rtol=0)
+
+
+def test_a_few_very_wide_vectors_make_a_small_model(fit):
+    release = fit(np.random.default_rng(0).standard_normal((20, 65_536)).astype("f4"), {"train.epochs": 1})
+    assert len(np.unique(release.ids, axis=0)) == 20
+    assert tokenizer_of(release).encoder[0][0].shape == (20, 65_536)
 
 
 def test_batch_norm_folds_into_the_linear_layers():
@@ -204,6 +246,6 @@ def test_training_can_start_from_another_runs_network(examples, tmp_path):
     moved = Examples(examples.train[:500] + 0.5, examples.heldout + 0.5)
     init = {"path": str(first.folder), "modules": ["network"]}
     best = trained(moved, tmp_path, init=init).best["best-loss"]
-    tokenizer = tokenizer_of(params_of(), best.weights())
+    tokenizer = tokenizer_from_weights(params_of().model, best.weights())
     errors = tokenizer.errors(moved.heldout, tokenizer.encode(moved.heldout))
     assert errors.mean() / 16 / float(tokenizer.scale) ** 2 == pytest.approx(best.metrics["reconstruction"], rel=1e-3)

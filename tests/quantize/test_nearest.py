@@ -12,8 +12,8 @@ from sidmill.hardware import linear
 from sidmill.quantize import nearest, neighbours
 from sidmill.quantize.kmeans import kmeans, principal_axes
 from sidmill.quantize.nearest import distance_bias
+from sidmill.quantize.residual import sinkhorn
 from sidmill.quantize.search import Scorer, Search
-from sidmill.quantize.sinkhorn import balanced_plan
 from sidmill.quantize.tokenizer import Tokenizer
 
 DTYPES = [torch.float32, torch.bfloat16]
@@ -87,6 +87,24 @@ def test_encoding_and_decoding_agree_with_plain_numpy(layers, sizes):
     np.testing.assert_allclose(tokenizer.errors(vectors, codes), np.square(rebuilt - vectors).sum(1), rtol=1e-4)
 
 
+@pytest.mark.parametrize("sizes", [(32, 17, 64), (32, 2100, 64)])
+def test_spare_codes_change_no_code_cost_most_and_decode_as_their_stored_rows(sizes):
+    plain = random_tokenizer(sizes=sizes)
+    stored = plain.with_sizes([40, 2200, 200]).tensors()
+    loaded = Tokenizer.from_tensors(stored)
+    every_row = Tokenizer.from_tensors({name: tensor for name, tensor in stored.items() if name != "spare"})
+    assert (loaded.in_use, loaded.sizes, every_row.in_use) == (sizes, (40, 2200, 200), (40, 2200, 200))
+
+    rng = np.random.default_rng(0)
+    vectors, ids = rng.standard_normal((100, 48)).astype("f4"), rng.integers(loaded.sizes, size=(100, 3))
+    np.testing.assert_array_equal(loaded.encode(vectors), plain.encode(vectors))
+    torch.testing.assert_close(loaded.decode(ids), every_row.decode(ids))
+    for level, used in enumerate(sizes):
+        costs = loaded.costs(vectors, ids[:, :level])
+        np.testing.assert_allclose(costs[:, :used], every_row.costs(vectors, ids[:, :level])[:, :used], atol=1e-3)
+        assert (costs[:, used:] > np.maximum.accumulate(costs, 1)[:, used - 1 : -1]).all()
+
+
 def test_codes_depend_on_neither_batch_nor_precision_even_on_a_border():
     tokenizer = random_tokenizer(width=384, layers=(), sizes=(256, 256))
     first = tokenizer.codebooks[0]
@@ -115,7 +133,7 @@ def test_a_large_product_and_its_gradients_are_those_of_matmul(rows):
 def test_sinkhorn_balances_codes_at_an_epsilon_that_overflows_plain_exponentials():
     torch.manual_seed(0)
     scores = torch.randn(400, 8) + 3 * torch.eye(8)[0]
-    plan = balanced_plan(scores, 0.001, 3000).exp()
+    plan = sinkhorn(scores, 0.001, 3000).exp()
     torch.testing.assert_close(plan.sum(1), torch.ones(400), atol=1e-3, rtol=0)
     torch.testing.assert_close(plan.sum(0), torch.full((8,), 50.0), atol=1, rtol=0)
 
@@ -128,9 +146,12 @@ def test_kmeans_ends_with_every_vector_at_its_nearest_mean(clustered):
     np.testing.assert_array_equal(cdist(vectors, centres).argmin(1), codes)
 
 
-def test_principal_axes_are_those_of_the_svd(clustered):
-    vectors = clustered() - clustered().mean(0)
-    cosines = principal_axes(torch.from_numpy(vectors), 3).numpy() @ np.linalg.svd(vectors)[2][:3].T
+@pytest.mark.parametrize("width", [16, 65_536])
+def test_principal_axes_are_those_of_the_svd(clustered, width):
+    vectors = clustered(40, width, clusters=4)
+    vectors -= vectors.mean(0)
+    expected = np.linalg.svd(vectors, full_matrices=False)[2][:3]
+    cosines = principal_axes(torch.from_numpy(vectors), 3).numpy() @ expected.T
     np.testing.assert_allclose(np.abs(cosines), np.eye(3), atol=1e-3)
 
 

@@ -56,6 +56,7 @@ def _collisions(figures: Mapping[str, Any]) -> Finding:
 
 def _code_use(figures: Mapping[str, Any], sizes: Sequence[int]) -> Iterator[Finding]:
     faults = []
+    sizes = [size - spare for size, spare in zip(sizes, figures.get("spare_codes", [0] * len(sizes)), strict=False)]
     for level, (size, used, even) in enumerate(
         zip(sizes, figures["codes_used"], figures["perplexity"], strict=False), 1
     ):

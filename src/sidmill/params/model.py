@@ -12,6 +12,7 @@ MAX_LEVELS = 26  # one letter each
 MAX_CODES = 65_536
 MAX_WIDTH = 16_384
 WIDEST_DEFAULT_LATENT = 384
+IDS_PER_ITEM = 4  # the least that the codes in use should offer, so that an item finds a free ID near its own
 
 Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
 
@@ -23,6 +24,7 @@ class ModelParams(Section):
     codebook_sizes: tuple[Annotated[int, Field(ge=1, le=MAX_CODES)], ...] = Field(
         default=(256, 256, 256), min_length=1, max_length=MAX_LEVELS
     )
+    items_per_code: PositiveInt | None = 16  # with fewer, some codes stay spare: see `codes_to_use`
     sample_per_code: PositiveInt | None = 256  # train on at most this many items per code of the largest level
     kmeans_init: bool = True
     kmeans_iterations: PositiveInt | None = None  # if unset, a few: training goes on from there
@@ -31,7 +33,7 @@ class ModelParams(Section):
     sinkhorn_epsilons: tuple[NonNegativeFloat, ...] = ()
     sinkhorn_iterations: PositiveInt = 50
     revive: bool = True
-    anneal: Fraction = 0.85  # the share of training in which later codebooks are shaken, ever less
+    anneal: Fraction = 0.85  # the share of training in which later codebooks get noise, ever less
 
     # The rest is for rqvae alone.
     layers: tuple[Width, ...] = ()  # the encoder's hidden widths; the decoder mirrors them
@@ -73,6 +75,21 @@ class SemanticParams(RunParams):
     train: SemanticTrainParams = SemanticTrainParams()
 
 
+def codes_to_use(model: ModelParams, items: int) -> tuple[int, ...]:
+    """How many of each level's codes a catalog can fill. The rest stay spare until it grows."""
+    sizes = model.codebook_sizes
+    if not model.items_per_code:
+        return sizes
+    filled = items / model.items_per_code
+    # Only the first code keeps similar items together, and in a sparse catalog they lie far apart. So the emptier its
+    # codebook would be, the more items a first code gets, up to four times as many.
+    wanted = [filled * max(filled / sizes[0], 1 / 4), *[filled] * (len(sizes) - 1)]
+    used = [min(math.ceil(count), size) for count, size in zip(wanted, sizes, strict=True)]
+    while math.prod(used) < min(IDS_PER_ITEM * items, math.prod(sizes)):
+        used[min((level for level, size in enumerate(sizes) if used[level] < size), key=used.__getitem__)] += 1
+    return tuple(used)
+
+
 def default_epochs(model: ModelParams, items: int) -> int:
     """Enough epochs to show each code a fixed number of items, so that the cost does not grow with the catalog."""
     per_code = 2000 if model.kind == "rqvae" else 750
@@ -82,6 +99,7 @@ def default_epochs(model: ModelParams, items: int) -> int:
 LCREC: dict[str, Any] = {
     "model": {
         "codebook_sizes": [256, 256, 256, 256],
+        "items_per_code": None,
         "sample_per_code": None,
         "kmeans_iterations": 100,
         "sinkhorn_epsilons": [0, 0, 0, 0.003],

@@ -6,6 +6,8 @@ from torch import Tensor
 from sidmill.hardware import linear
 from sidmill.quantize.nearest import rough_nearest
 
+EXACT_AXES_UP_TO = 4096  # dimensions; the covariance matrix grows with their square
+
 
 def sums_by_code(vectors: Tensor, codes: Tensor, size: int) -> Tensor:
     """The sum of the vectors that have each code, the same on every run."""
@@ -44,7 +46,10 @@ def kmeans(vectors: Tensor, size: int, iterations: int, *, from_points: bool = T
 
 
 def principal_axes(vectors: Tensor, count: int) -> Tensor:
-    """(count, d): the orthonormal directions that hold most of the centred `vectors`. Rows past d are zero."""
-    columns = vectors.T.contiguous()
-    axes = torch.linalg.eigh(linear(columns, columns).cpu() / len(vectors)).eigenvectors.flip(1)[:, :count].T
+    """(count, d): the orthonormal directions that hold most of the centred `vectors`, padded with rows of zeros."""
+    if vectors.shape[1] <= EXACT_AXES_UP_TO:
+        columns = vectors.T.contiguous()
+        axes = torch.linalg.eigh(linear(columns, columns).cpu() / len(vectors)).eigenvectors.flip(1)[:, :count].T
+    else:
+        axes = torch.svd_lowrank(vectors.cpu(), min(count + 16, *vectors.shape))[2][:, :count].T
     return torch.cat([axes, axes.new_zeros(count - len(axes), axes.shape[1])]).to(vectors.device)

@@ -63,14 +63,14 @@ def nearest_rows(vectors: Tensor, count: int) -> tuple[Tensor, Tensor]:
     scores, neighbours = unit.new_full((len(unit), count), -9.0), rows[:, None].repeat(1, count)
 
     def search(cell: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        askers, members = cell
-        places = torch.searchsorted(members, askers).clamp(max=len(members) - 1)
-        return closest(unit[askers], unit[members], count, torch.where(members[places] == askers, places, -1))
+        queries, members = cell
+        places = torch.searchsorted(members, queries).clamp(max=len(members) - 1)
+        return closest(unit[queries], unit[members], count, torch.where(members[places] == queries, places, -1))
 
     cells = _cells(unit) if len(unit) > EXACT_UP_TO else [(rows, rows)]
-    for (askers, members), (values, found) in zip(cells, in_parallel(search, cells, unit.device), strict=True):
-        scores[askers], kept = torch.cat([scores[askers], values], 1).topk(count)
-        neighbours[askers] = torch.cat([neighbours[askers], members[found]], 1).gather(1, kept)
+    for (queries, members), (values, found) in zip(cells, in_parallel(search, cells, unit.device), strict=True):
+        scores[queries], kept = torch.cat([scores[queries], values], 1).topk(count)
+        neighbours[queries] = torch.cat([neighbours[queries], members[found]], 1).gather(1, kept)
     return scores, neighbours
 
 
@@ -82,9 +82,8 @@ def _cells(unit: Tensor) -> list[tuple[Tensor, Tensor]]:
     bias = distance_bias(centres)
     found = (linear(unit[part], centres, bias).topk(CELLS_PER_ITEM) for part in tiles(len(unit), size))
     near = joined(found, len(unit))[1]
-    askers = near.flatten().argsort(stable=True).split(near.flatten().bincount(minlength=size).tolist())
+    queries = near.flatten().argsort(stable=True).split(near.flatten().bincount(minlength=size).tolist())
     members = near[:, 0].argsort(stable=True).split(near[:, 0].bincount(minlength=size).tolist())
     # Only duplicates fill a cell past any use, and a few of them are as good as all.
-    return [
-        (ask // CELLS_PER_ITEM, held[: 8 * CELL_ITEMS]) for ask, held in zip(askers, members, strict=True) if len(held)
-    ]
+    cells = zip(queries, members, strict=True)
+    return [(places // CELLS_PER_ITEM, rows[: 8 * CELL_ITEMS]) for places, rows in cells if len(rows)]

@@ -1,4 +1,6 @@
-"""The residual quantizer while it learns: its levels, and the router that chooses the first code."""
+"""The residual quantizer while it learns: its levels, the router that chooses the first code, and Sinkhorn."""
+
+import math
 
 import torch
 from torch import Tensor, nn
@@ -27,15 +29,15 @@ class Level(nn.Module):
         self.register_buffer("shares", torch.full((size,), 1 / size))
         self.register_buffer("soft_shares", torch.full((size,), 1 / size))
 
-    def start(self, residuals: Tensor, iterations: int, *, first: bool, guide: Tensor | None = None) -> None:
-        """Set the codes by k-means on `residuals`, or on `guide`, which stands in for them while clustering."""
-        codes = kmeans(residuals if guide is None else guide, self.size, iterations, from_points=first)
+    def start(self, residuals: Tensor, iterations: int, *, first: bool, cluster_on: Tensor | None = None) -> None:
+        """Set each code to the mean of a k-means cluster of `residuals`, or of their counterparts in `cluster_on`."""
+        codes = kmeans(residuals if cluster_on is None else cluster_on, self.size, iterations, from_points=first)
         self.vectors.copy_(means(residuals, codes, self.size))
         self.shares.copy_(count_codes(codes, self.size).clamp(min=1) / len(codes))
 
-    def scores(self, residuals: Tensor, shake: Tensor | None = None) -> Tensor:
+    def scores(self, residuals: Tensor, noise: Tensor | None = None) -> Tensor:
         """Minus half the squared distance to each code, up to a constant per row."""
-        vectors = self.vectors + (0 if shake is None else shake)  # a copy: `follow` edits them before backward runs
+        vectors = self.vectors + (0 if noise is None else noise)  # a copy: `update` edits them before backward runs
         return linear(residuals, vectors, -0.5 * vectors.square().sum(1))
 
     def statistics(self, errors: Tensor, codes: Tensor) -> Tensor:
@@ -45,7 +47,7 @@ class Level(nn.Module):
     def count(self, counts: Tensor, rate: float) -> None:
         self.shares.lerp_(counts / counts.sum(), rate)
 
-    def follow(self, statistics: Tensor, rate: float) -> Tensor:
+    def update(self, statistics: Tensor, rate: float) -> Tensor:
         """Move each code towards the mean of its items, as a running mean would. Returns the moves."""
         sums, counts = statistics[:, :-1], statistics[:, -1]
         self.count(counts, rate)
@@ -98,9 +100,9 @@ class Router(nn.Module):
 
     def folded(self) -> tuple[Tensor, Tensor]:
         """The keys and biases, in the units of `Level.scores`."""
-        tilt = self.weight * (self.WEIGHT_GAIN / self.SHARPNESS * (self.error / self.weight.shape[1]).sqrt())
-        lift = self.bias * (self.BIAS_GAIN / self.SHARPNESS * self.error)
-        return self.keys + tilt, self.offsets + lift - (tilt * self.anchors).sum(1)
+        weight = self.weight * (self.WEIGHT_GAIN / self.SHARPNESS * (self.error / self.weight.shape[1]).sqrt())
+        bias = self.bias * (self.BIAS_GAIN / self.SHARPNESS * self.error)
+        return self.keys + weight, self.offsets + bias - (weight * self.anchors).sum(1)
 
     def logits(self, latents: Tensor) -> Tensor:
         keys, biases = self.folded()
@@ -117,3 +119,17 @@ class Router(nn.Module):
         keys, biases = self.folded()
         anchors = self.anchors[donors]
         self.place(dead, anchors, keys[donors] + nudges, biases[donors] - (nudges * (anchors + nudges / 2)).sum(1))
+
+
+def sinkhorn(scores: Tensor, epsilon: float, iterations: int) -> Tensor:
+    """The log of a plan in which each row has mass 1 and every code gets an equal share, by Sinkhorn's algorithm.
+
+    Scores are first spread over [-1, 1], as in LC-Rec, so that its values of `epsilon` mean the same here.
+    """
+    low, high = scores.aminmax()
+    plan = (scores - (high + low) / 2) / ((high - low) / 2 + 1e-5) / epsilon
+    per_code = math.log(scores.shape[0] / scores.shape[1])
+    for _ in range(iterations):
+        plan = plan - plan.logsumexp(0, keepdim=True) + per_code
+        plan = plan - plan.logsumexp(1, keepdim=True)
+    return plan

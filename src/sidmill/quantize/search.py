@@ -75,18 +75,18 @@ class Search:
         for level, (product, slopes) in enumerate(zip(products, self.slopes, strict=True)):
             added = self._added(codes[:, :level])
             if self.fine:
-                most = added.add_(product) if level else product + added
+                upper = added.add_(product) if level else product + added
             else:
-                most = torch.addcmul(product, lengths, slopes).add_(added)  # that each could be
-            codes[:, level] = best = highest(most)
+                upper = torch.addcmul(product, lengths, slopes).add_(added)  # the most that each score can be
+            codes[:, level] = best = highest(upper)
             floor = (level + 8) * 2.0**-24 * self.largest[level]
             slope = slopes.max() if self.fine else slopes[best, None]
-            doubt = most.gather(1, best[:, None]) - 2 * (lengths * slope + floor)
-            others = most.scatter_(1, best[:, None], -torch.inf)
-            if len(close := (others.amax(1) >= doubt[:, 0]).nonzero()[:, 0]):
-                rivals = others.index_select(0, close).scatter_(1, best[close, None], torch.inf)
-                places = _places_of_at_least(rivals, doubt[close])
-                codes[close, level] = self._settled(vectors.index_select(0, close), codes[close, :level], places)
+            cutoff = upper.gather(1, best[:, None]) - 2 * (lengths * slope + floor)
+            others = upper.scatter_(1, best[:, None], -torch.inf)
+            if len(close := (others.amax(1) >= cutoff[:, 0]).nonzero()[:, 0]):
+                candidates = others.index_select(0, close).scatter_(1, best[close, None], torch.inf)
+                places = _places_of_at_least(candidates, cutoff[close])
+                codes[close, level] = self._exact_best(vectors.index_select(0, close), codes[close, :level], places)
         return codes
 
     def scores(self, vectors: Tensor, prefixes: Tensor) -> Tensor:
@@ -99,11 +99,11 @@ class Search:
             return self.tables[0]
         return functional.embedding_bag(prefixes + self.offsets[:level], self.tables[level], mode="sum")
 
-    def _settled(self, vectors: Tensor, prefixes: Tensor, rivals: Tensor) -> Tensor:
-        """Each row's best in float64 among its `rivals`, which are places in the flat scores."""
+    def _exact_best(self, vectors: Tensor, prefixes: Tensor, candidates: Tensor) -> Tensor:
+        """Each row's best in float64 among its `candidates`, which are places in the flat scores."""
         count, level = prefixes.shape
         scorer, size, vectors = self.scorers[level], self.sizes[level], vectors.double()
-        rows, columns = rivals // size, rivals % size
+        rows, columns = candidates // size, candidates % size
         earlier = prefixes[rows] + self.offsets[:level] if level else torch.zeros_like(rows[:, None])
         added = scorer.table[earlier, columns[:, None]].sum(1)
         starts = functional.pad(rows.bincount(minlength=count).cumsum(0), (1, 0))

@@ -42,6 +42,8 @@ def build(
     ids, keys = assignment.ids, assignment.items["key"]
     table = pl.DataFrame([keys, *code_columns(ids)])
     metrics = usage(ids) | {"raw_collision_rate": collision_rate(assignment.nearest)}
+    if any(tokenizer.spare):
+        metrics["spare_codes"] = list(tokenizer.spare)
     if lineage:
         migration = _migration(lineage, keys, ids)
         moved = int((ids != lineage.old).any(1)[lineage.surviving].sum())

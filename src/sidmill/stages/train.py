@@ -1,29 +1,44 @@
 """Train: from prepared vectors to the best-loss and best-collision tokenizers, or any other recipe from its data."""
 
+import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from safetensors import SafetensorError
 
 from sidmill import engine
 from sidmill.engine import Recipe, RunParams
+from sidmill.engine.checkpoint import read_tensors
 from sidmill.engine.tracker import Tracker
+from sidmill.engine.warm_start import source_of
 from sidmill.errors import InputError
 from sidmill.ids.stability import move_costs
 from sidmill.ids.unique import check_capacity
 from sidmill.params import Params
-from sidmill.params.model import ModelParams, SemanticParams, default_epochs
+from sidmill.params.model import (
+    WIDEST_DEFAULT_LATENT,
+    ModelParams,
+    SemanticParams,
+    codes_to_use,
+    default_epochs,
+)
+from sidmill.quantize.kmeans import EXACT_AXES_UP_TO
 from sidmill.quantize.tokenizer import Tokenizer
 from sidmill.recipes.built_in import build
-from sidmill.recipes.semantic_ids.inherit import FREE, Inheritance
-from sidmill.recipes.semantic_ids.recipe import Examples, SemanticIds, tokenizer_of
+from sidmill.recipes.semantic_ids.inherit import Inheritance
+from sidmill.recipes.semantic_ids.network import FREE, tokenizer_from_weights
+from sidmill.recipes.semantic_ids.recipe import Examples, SemanticIds
 from sidmill.release.lineage import Lineage, pinned_mask
-from sidmill.release.release import tokenizer_of as tokenizer_of_release
+from sidmill.release.release import tokenizer_of
 from sidmill.stages.identity import array_hash, code_hash, path_hash
 from sidmill.stages.prepare import Prepared
+
+log = logging.getLogger("sidmill")
 
 SAMPLE_FLOATS = 2**28  # the most that a sample may hold in memory, unless `sample_per_code` is null
 
@@ -52,7 +67,7 @@ def train(
         _inheritance(params, prepared, lineage, rows) if lineage else None,
         collaborative=prepared.vectors is not prepared.content,
     )
-    resolved = _resolved(params, examples)
+    resolved = _resolved(params, examples, len(prepared.items))
     identity = {"data": _data_hash(examples), "code": code_hash(SemanticIds), "parent": lineage and lineage.parent.name}
     result = engine.train(partial(SemanticIds, examples=examples), resolved, work, identity=identity, trackers=trackers)
     if not result.best:
@@ -60,8 +75,14 @@ def train(
             f"Training ended in epoch {result.last.epoch + 1}, before the last level was switched on. "
             "Raise train.epochs, or lower model.level_epochs."
         )
-    _check_collapse(params, examples, result.best[params.release.select].metrics)
-    return Trained({name: tokenizer_of(resolved, best.weights()) for name, best in result.best.items()}, result)
+    _check_collapse(params, resolved.model.codebook_sizes, examples, result.best[params.release.select].metrics)
+    if resolved.model.codebook_sizes != sizes:
+        log.info(
+            f"{len(prepared.items):,} items use {list(resolved.model.codebook_sizes)} of the {list(sizes)} codes. The "
+            "rest are spare, for the catalog to grow into. A first fit with model.items_per_code=null uses them all."
+        )
+    tokenizers = {name: tokenizer_from_weights(resolved.model, best.weights()) for name, best in result.best.items()}
+    return Trained({name: tokenizer.with_sizes(sizes) for name, tokenizer in tokenizers.items()}, result)
 
 
 def train_recipe(
@@ -73,15 +94,27 @@ def train_recipe(
     return engine.train(build(kind, prepared), params, work, identity=identity, trackers=trackers)
 
 
-def _resolved(params: Params, examples: Examples) -> SemanticParams:
+def _resolved(params: Params, examples: Examples, items: int) -> SemanticParams:
     """Only what training reads, so that no other param names the run, with the defaults that depend on the data."""
-    model = params.model
+    model, (rows, dimensions) = params.model, examples.train.shape
+    sizes = codes_to_use(model, items)
+    if params.train.init and sizes != model.codebook_sizes:  # use the codes that those weights have
+        with suppress(SafetensorError, KeyError):  # the engine says what is wrong with the file
+            stored = read_tensors(source_of(params.train.init))
+            found = [len(stored[f"network.quantizer.{level}.vectors"]) for level in range(len(sizes))]
+            sizes = tuple(map(min, found, model.codebook_sizes))
     if examples.inheritance:
-        model = _continued(model, examples.inheritance.tokenizer)
-    train: dict[str, Any] = {"epochs": params.train.epochs or default_epochs(model, len(examples.train))}
-    if model.kind == "rqvae" and (examples.inheritance or not model.layers):
-        # These start out right, as principal axes or as the parent's, and a full rate would only unsettle them.
-        gentle = dict.fromkeys(["network.encoder", "network.decoder"], params.train.lr / 40)
+        model, sizes = _continued(model, examples.inheritance.tokenizer), examples.inheritance.codes_to_use(sizes)
+    elif dimensions > EXACT_AXES_UP_TO and not model.latent_size:  # such vectors get no more axes than there are rows
+        model = model.model_copy(update={"latent_size": min(rows, WIDEST_DEFAULT_LATENT)})
+    model = model.model_copy(update={"codebook_sizes": sizes})
+    train: dict[str, Any] = {"epochs": params.train.epochs or default_epochs(model, rows)}
+    as_published = params.preset == "lcrec" and model.layers and not examples.inheritance  # with its long warm-up
+    if model.kind == "rqvae" and not as_published:
+        # These start out right, and a full rate would only unsettle the codes: the more so, the more units they have.
+        gentle = dict.fromkeys(
+            ["network.encoder", "network.decoder"], params.train.lr / max(40, sum(model.layers) / 16)
+        )
         train["module_lr"] = gentle | params.train.module_lr
     values = {name: getattr(params, name) for name in SemanticParams.model_fields}
     return SemanticParams.model_validate(values | {"model": model, "train": params.train.model_copy(update=train)})
@@ -99,7 +132,7 @@ def _inheritance(params: Params, prepared: Prepared, lineage: Lineage, rows: np.
     costs = move_costs(prepared.items["uses"].to_numpy(), pinned | ~lineage.surviving)[~lineage.new]
     old, sizes = lineage.old[~lineage.new], params.model.codebook_sizes
     return Inheritance(
-        tokenizer_of_release(lineage.parent),
+        tokenizer_of(lineage.parent),
         np.where(lineage.edited[rows, None], FREE, lineage.old[rows]),
         [np.bincount(column, minlength=size) for column, size in zip(old.T, sizes, strict=True)],
         np.bincount(old[:, 0], costs, sizes[0]),
@@ -107,25 +140,39 @@ def _inheritance(params: Params, prepared: Prepared, lineage: Lineage, rows: np.
     )
 
 
-def _check_collapse(params: Params, examples: Examples, metrics: Mapping[str, float]) -> None:
+def _check_collapse(params: Params, sizes: Sequence[int], examples: Examples, metrics: Mapping[str, float]) -> None:
     """Refuse a model that got worse, or that leaves nearly all of a codebook unused though the items could fill it."""
     if metrics["train_error_rise"] > 0.25:  # of the variance
         raise InputError(
             "Training diverged: the model fits its items far worse than when it started, so nothing is released. "
-            f"Lower train.lr (now {params.train.lr:g})."
+            f"Lower train.lr (now {params.train.lr:g}){' and train.module_lr' if params.train.module_lr else ''}."
         )
     distinct = len({vector.tobytes() for vector in examples.train[:20_000]})
-    for number, size in enumerate(params.model.codebook_sizes, 1):
+    for number, size in enumerate(sizes, 1):
         if (used := metrics[f"codes_used_{number}"]) < min(size, distinct) / 10:
             raise InputError(
                 f"Training collapsed: level {number} uses {used:.0f} of its {size} codes, so nothing is released. "
-                f"Lower train.lr (now {params.train.lr:g}), or train for more epochs with model.revive on."
+                + _collapse_advice(params)
             )
         distinct //= size  # a level that has told the items apart leaves the next one nothing to do
+
+
+def _collapse_advice(params: Params) -> str:
+    """The settings that can starve codes, where they differ from the defaults."""
+    model, train = params.model, params.train
+    remedies = {
+        "set model.kmeans_init=true": not model.kmeans_init,
+        "set model.revive=true": not model.revive,
+        "set model.codebook_update=mean": model.codebook_update != "mean",
+        f"lower train.lr (now {train.lr:g})": model.kind == "rqvae" and train.lr > SemanticParams().train.lr,
+        "leave train.module_lr unset": bool(train.module_lr),
+    }
+    steps = ", and ".join(remedy for remedy, applies in remedies.items() if applies)
+    return f"To keep codes in use, {steps or 'train for more epochs, or lower model.codebook_sizes'}."
 
 
 def _data_hash(examples: Examples) -> str:
     arrays: list[Any] = [examples.train, examples.heldout]
     if given := examples.inheritance:
-        arrays += [given.held, *given.items_by_code, given.move_costs, np.array([given.budget])]
+        arrays += [given.fixed, *given.items_by_code, given.move_costs, np.array([given.budget])]
     return array_hash(*arrays)[:12]

@@ -1,6 +1,6 @@
 """The weights of a semantic-ID model, and their passage to and from a frozen `Tokenizer`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
 import torch
@@ -9,8 +9,11 @@ from torch.nn import functional
 
 from sidmill.hardware import linear
 from sidmill.params.model import WIDEST_DEFAULT_LATENT, ModelParams
+from sidmill.quantize.nearest import highest, joined, tiles
 from sidmill.quantize.residual import Level, Router
-from sidmill.quantize.tokenizer import Affine, Tokenizer
+from sidmill.quantize.tokenizer import Affine, Tokenizer, repeated
+
+FREE = -1  # in place of a code that an item must keep
 
 
 class Mlp(nn.Module):
@@ -32,6 +35,22 @@ class Mlp(nn.Module):
             if number + 1 < len(self.weights):
                 rows = rows.relu()
         return rows
+
+    def start_linear(self, into: Tensor, out_of: Tensor, variances: Tensor) -> None:
+        """Compute `out_of @ into @ x`, at any depth. `into @ x` must be centred and uncorrelated, with `variances`.
+
+        Hidden units come in opposite pairs, and relu(x) - relu(-x) is x. Training is free to part them.
+        """
+        for number, weight in enumerate(list(self.weights)[:-1]):
+            half = nn.init.orthogonal_(torch.empty((len(weight) + 1) // 2, len(variances))).to(weight.device)
+            pairs = torch.cat([half, -half])[: len(weight)]
+            weight.copy_(pairs @ into)
+            into = pairs.T
+            if self.norms:
+                norm = self.norms[number].state_dict()
+                norm["running_var"].copy_(pairs.square() @ variances)
+                norm["weight"].copy_(norm["running_var"].sqrt())
+        self.weights[-1].copy_(out_of @ into)
 
     def folded(self) -> list[Affine]:
         """The layers as they act in evaluation, with each batch norm folded into its linear."""
@@ -69,6 +88,30 @@ class Network(nn.Module):
         self.quantizer = nn.ModuleList(self.levels)
         self.router = Router(model.codebook_sizes[0], widths[-1]) if model.routed else None
 
+    def latents(self, vectors: Tensor) -> Tensor:
+        """With no dropout, and no change to the batch norms."""
+        was_training = self.encoder.training
+        latents = self.encoder.eval()(vectors)
+        self.encoder.train(was_training)
+        return latents
+
+    def codes(self, vectors: Tensor, depth: int, fixed: Tensor | None = None) -> Tensor:
+        """Each vector's first `depth` codes: those that are `fixed`, and otherwise the best."""
+        return joined((tile[:1] for tile in self._quantized(vectors, depth, fixed)), len(vectors))[0]
+
+    def codes_and_residuals(self, vectors: Tensor, depth: int, fixed: Tensor | None) -> list[Tensor]:
+        return joined(self._quantized(vectors, depth, fixed), len(vectors))
+
+    def _quantized(self, vectors: Tensor, depth: int, fixed: Tensor | None) -> Iterator[tuple[Tensor, Tensor]]:
+        for part in tiles(len(vectors), max(level.size for level in self.levels), vectors.device):
+            residual = self.latents(vectors[part])
+            codes = torch.empty(len(residual), depth, dtype=torch.int64, device=vectors.device)
+            for number, level in enumerate(self.levels[:depth]):
+                best = highest(self.router.logits(residual) if self.router and number == 0 else level.scores(residual))
+                codes[:, number] = chosen = best if fixed is None else unless_fixed(best, fixed[part, number])
+                residual = residual - level.vectors.index_select(0, chosen)
+            yield codes, residual
+
     @torch.no_grad()
     def frozen(self) -> Tokenizer:
         tokenizer = Tokenizer(
@@ -82,10 +125,23 @@ class Network(nn.Module):
         return Tokenizer.from_tensors({name: tensor.clone() for name, tensor in tokenizer.tensors().items()})
 
     def take(self, tokenizer: Tokenizer) -> None:
-        """Copy all but the router, which needs data to start."""
+        """Copy all but the router, which needs data to start. Spare codes fill up the levels that are larger."""
         self.centre.copy_(tokenizer.centre)
         self.scale.copy_(tokenizer.scale)
         self.encoder.take(tokenizer.encoder)
         self.decoder.take(tokenizer.decoder)
         for level, codebook in zip(self.levels, tokenizer.codebooks, strict=True):
-            level.vectors.copy_(codebook)
+            level.vectors.copy_(repeated(codebook, level.size))
+
+
+def unless_fixed(best: Tensor, fixed: Tensor) -> Tensor:
+    return torch.where(fixed == FREE, best, fixed)
+
+
+def tokenizer_from_weights(model: ModelParams, weights: Mapping[str, Tensor]) -> Tokenizer:
+    """The frozen tokenizer in a checkpoint's weights."""
+    own = {name.removeprefix("network."): tensor for name, tensor in weights.items() if name.startswith("network.")}
+    with torch.random.fork_rng([]):
+        network = Network(model, len(own["centre"]))
+    network.load_state_dict(own)
+    return network.frozen()

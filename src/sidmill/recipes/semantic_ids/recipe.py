@@ -14,18 +14,24 @@ from torch.nn import functional
 from sidmill.engine import Progress, Recipe, Rows, Watch, gather_over_ranks, rank_share, sum_over_ranks
 from sidmill.params.model import SemanticParams
 from sidmill.quantize import neighbours
-from sidmill.quantize.kmeans import count_codes, principal_axes
-from sidmill.quantize.nearest import highest, joined, tiles
-from sidmill.quantize.residual import Level, Router
-from sidmill.quantize.sinkhorn import balanced_plan
-from sidmill.quantize.tokenizer import Tokenizer, as_tensor
-from sidmill.recipes.semantic_ids.inherit import FREE, Inheritance, free_codes
-from sidmill.recipes.semantic_ids.network import Network
+from sidmill.quantize.kmeans import count_codes
+from sidmill.quantize.nearest import highest
+from sidmill.quantize.residual import Level, Router, sinkhorn
+from sidmill.quantize.tokenizer import as_tensor
+from sidmill.recipes.semantic_ids.inherit import Inheritance, inherit
+from sidmill.recipes.semantic_ids.network import Network, unless_fixed
+from sidmill.recipes.semantic_ids.start import (
+    START_PER_CODE,
+    Sample,
+    mean_square,
+    revive,
+    start_autoencoder,
+    start_level,
+)
 
 NEIGHBOURS = 10
 COLLABORATIVE_NEIGHBOURS = 30  # behaviour is noisier than content
 CROWDING = 0.025  # what it costs, in neighbours lost, to be in a first code of even size; it grows with the square
-START_PER_CODE = 64  # items per code that k-means, revival and the count of collisions look at
 MEMORY_PER_CODE = 27  # items that a code's running mean spans, until training cools
 
 
@@ -46,7 +52,7 @@ class SemanticIds(Recipe):
     graph: Tensor  # (train and held-out items, neighbours): rows among the training items
     first_codes: Tensor  # (train items,) as of the start of the epoch
     start_error: Tensor  # `_train_error` before the first step
-    held: Tensor  # (train items, levels): the code that an item must keep, or FREE
+    held: Tensor  # `Sample.fixed`, by the name that it has in checkpoints
 
     def __init__(self, params: SemanticParams, examples: Examples) -> None:
         super().__init__(params)
@@ -68,45 +74,66 @@ class SemanticIds(Recipe):
         vectors = torch.from_numpy(np.concatenate([self.examples.train, self.examples.heldout], dtype=np.float32))
         return vectors.to(self.device).sub_(self.network.centre).div_(self.network.scale)
 
+    @property
+    def sample(self) -> Sample:
+        start_items = min(self.items, START_PER_CODE * max(self.model.codebook_sizes))
+        fixed = self.held if self.examples.inheritance else None
+        return Sample(self.vectors[: self.items], self.graph[: self.items], fixed, start_items)
+
     def data(self) -> Rows:
         return Rows(rows=np.arange(self.items))
 
     def initialize(self) -> None:
-        train = as_tensor(self.examples.train, self.device)
-        if self.network.router:
-            self._link(train)
-        if self.examples.inheritance:
-            self._inherit(self.examples.inheritance)
+        network, model, train = self.network, self.model, as_tensor(self.examples.train, self.device)
+        if network.router:
+            self._find_neighbours(train)
+        if inheritance := self.examples.inheritance:
+            network.take(inheritance.tokenizer)
+            inherit(network, self.sample, inheritance)
         else:
-            self._start(train)
-        self.network.decoder.eval()
+            network.centre.copy_(train.mean(0))
+            spread = train.sub_(network.centre).std(correction=0)
+            network.scale.copy_(torch.where(spread > 0, spread, 1))
+            if model.kind == "rqvae":
+                start_autoencoder(network, self.sample)
+            for number in range(self._active(0)):
+                start_level(network, self.sample, number, model.kmeans_init, model.kmeans_iterations)
+        network.decoder.eval()
         self.start_error.copy_(self._train_error(self._active(0)))
-        self.network.decoder.train()
+        network.decoder.train()
         del self.vectors  # `train.init` may yet replace the centre and scale
 
-    def _start(self, train: Tensor) -> None:
-        network = self.network
-        network.centre.copy_(train.mean(0))
-        spread = train.sub_(network.centre).std(correction=0)
-        network.scale.copy_(torch.where(spread > 0, spread, 1))
-        if len(network.encoder.weights) == 1:
-            axes = principal_axes(self.vectors[: self._start_items], len(network.encoder.biases[0]))
-            network.encoder.weights[0].copy_(axes)
-            network.decoder.weights[0].copy_(axes.T)
-        for number in range(self._active(0)):
-            self._start_level(number)
+    def _find_neighbours(self, train: Tensor) -> None:
+        if self.examples.collaborative:
+            self.graph[: self.items] = neighbours.without_hubs(train, self.degree)
+        else:
+            self.graph[: self.items] = neighbours.nearest_rows(train, self.degree)[1]
+        if len(self.examples.heldout):
+            heldout = functional.normalize(as_tensor(self.examples.heldout, self.device))
+            outside = torch.full((len(heldout),), -1, device=self.device)
+            found = neighbours.closest(heldout, functional.normalize(train), self.degree, outside)[1]
+            self.graph[self.items :] = found[:, torch.arange(self.degree) % found.shape[1]]
 
     def start_epoch(self, progress: Progress) -> None:
-        epoch, model = progress.epoch, self.model
+        epoch, model, network, sample = progress.epoch, self.model, self.network, self.sample
         if epoch:
             if model.reinit_every and epoch % model.reinit_every == 0:
-                self._start_level(0, force=True)
+                start_level(network, sample, 0, True, model.kmeans_iterations)
             for number in range(self._active(epoch - 1), self._active(epoch)):
-                self._start_level(number)
-            if model.revive and progress.step < 0.9 * progress.steps:  # a new code needs time to settle
-                self._revive(self._active(epoch))
-        if self.network.router:
-            self.first_codes.copy_(self._codes(slice(0, self.items), 1, keep=True)[:, 0])
+                start_level(network, sample, number, model.kmeans_init, model.kmeans_iterations)
+        if epoch and model.revive and progress.step < 0.9 * progress.steps:  # a new code needs time to settle
+            for number, level in enumerate(self.levels[: self._active(epoch)]):
+                dead = level.dead()
+                if inheritance := self.examples.inheritance:
+                    dead &= torch.from_numpy(inheritance.items_by_code[number][: level.size] == 0).to(self.device)
+                if dead.any():
+                    revive(network, sample, number, dead.nonzero()[:, 0])
+        if network.router:
+            self.first_codes.copy_(network.codes(sample.vectors, 1, sample.fixed)[:, 0])
+
+    def _active(self, epoch: int) -> int:
+        """How many levels are switched on."""
+        return sum(start <= epoch for start in self.model.level_epochs) or len(self.levels)
 
     def step(self, batch: dict[str, Tensor], progress: Progress) -> Mapping[str, Tensor]:
         model, rows = self.model, batch["rows"]
@@ -118,7 +145,7 @@ class SemanticIds(Recipe):
             nullcontext() if self.params.train.precision == "fp32" else torch.autocast(rows.device.type, enabled=False)
         ):
             codes, residuals, losses = self._quantize(latents, rows, self._active(progress.epoch), done)
-            self._follow(latents.detach(), codes, residuals, done)
+            self._update_codebooks(latents.detach(), codes, residuals, done)
         if model.kind == "rqkmeans":
             return {"loss": residuals[-1].square().mean()}
 
@@ -136,31 +163,6 @@ class SemanticIds(Recipe):
         }
         return {"loss": torch.stack([weights[name] * loss for name, loss in losses.items()]).sum(), **losses}
 
-    def evaluate(self, progress: Progress) -> Mapping[str, float | Tensor]:
-        active = self._active(progress.epoch)
-        counted = self._start_items if self.model.sample_per_code else self.items
-        codes = gather_over_ranks(self._codes(rank_share(counted), active, keep=False))
-        distinct = torch.zeros_like(codes[:, 0])
-        for level, column in zip(self.levels, codes.T, strict=False):
-            distinct = (distinct * level.size + column).unique(return_inverse=True)[1]
-        metrics = {"collision_rate": 1 - (int(distinct.max()) + 1) / counted}
-        metrics |= {f"codes_used_{number + 1}": len(column.unique()) for number, column in enumerate(codes.T)}
-
-        # A catalog too small to hold items out is judged on its own items.
-        rows = slice(self.items, None) if len(self.examples.heldout) else slice(0, self.items)
-        heldout = self._codes(rows, active, keep=False)
-        loss = metrics["reconstruction"] = float(self._error(rows, heldout))
-        metrics["train_error_rise"] = float(self._train_error(active) - self.start_error)
-        if self.network.router:
-            rest = [self._codes(slice(counted, self.items), 1, keep=False)] if counted < self.items else []
-            first = torch.cat([codes[:, :1], *rest])[:, 0]
-            metrics["neighbours"] = float((first[self.graph[rows]] != heldout[:, :1]).float().mean())
-            loss += self.model.neighbour_weight * metrics["neighbours"]
-        metrics["loss"] = loss
-        if active == len(self.levels) and progress.step >= self.model.anneal * progress.steps:
-            metrics |= {"ranked_loss": loss, "ranked_collision_rate": metrics["collision_rate"]}
-        return metrics
-
     def _quantize(
         self, latents: Tensor, rows: Tensor, active: int, done: float
     ) -> tuple[list[Tensor], list[Tensor], dict[str, Tensor]]:
@@ -175,12 +177,13 @@ class SemanticIds(Recipe):
             if router and number == 0:
                 scores = router.logits(residual)
             else:
+                noise = self._annealing_noise(level, residuals[0], done) if number else None
                 with torch.set_grad_enabled(kl_weight > 0):
-                    scores = level.scores(residual, self._shake(number, residuals[0], done) if number else None)
+                    scores = level.scores(residual, noise)
             epsilon = _entry(model.sinkhorn_epsilons, number)
             chosen = highest(self._balanced(scores, residual, number) if epsilon else scores)
             if len(self.held):
-                chosen = torch.where(self.held[rows, number] == FREE, chosen, self.held[rows, number])
+                chosen = unless_fixed(chosen, self.held[rows, number])
             code_vectors = level.vectors.index_select(0, chosen)
             if level.vectors.requires_grad:
                 terms["codebook"].append(functional.mse_loss(code_vectors, residual.detach()) / active)
@@ -195,7 +198,7 @@ class SemanticIds(Recipe):
                 terms["neighbours"].append(1 - soft.gather(1, self.first_codes[self.graph[rows]]).mean())
                 terms["crowding"].append(CROWDING * (shares * (shares.detach() * level.size).square()).sum())
             elif kl_weight:
-                soft = (scores * (Router.SHARPNESS / _mean_square(residuals[-1]))).softmax(1)
+                soft = (scores * (Router.SHARPNESS / mean_square(residuals[-1]))).softmax(1)
                 shares = self._soft_shares(level, soft)
             if kl_weight:
                 terms["kl"].append(kl_weight * (shares * (shares.detach() * level.size + 1e-4).log()).sum())
@@ -205,7 +208,7 @@ class SemanticIds(Recipe):
     def _balanced(self, scores: Tensor, residual: Tensor, number: int) -> Tensor:
         if number or not self.network.router:
             scores = scores - 0.5 * residual.square().sum(1, keepdim=True)  # whole distances set the spread
-        return balanced_plan(scores, self.model.sinkhorn_epsilons[number], self.model.sinkhorn_iterations)
+        return sinkhorn(scores, self.model.sinkhorn_epsilons[number], self.model.sinkhorn_iterations)
 
     def _soft_shares(self, level: Level, soft: Tensor) -> Tensor:
         """The level's mean soft assignment.
@@ -216,16 +219,15 @@ class SemanticIds(Recipe):
         level.soft_shares.lerp_(total / total.sum(), min(0.075 * self.params.train.batch_size / level.size, 1))
         return level.soft_shares + (batch - batch.detach())
 
-    def _shake(self, number: int, residuals: Tensor, done: float) -> Tensor | None:
-        """Noise for a codebook, about as large as the pull of its own items on each code, which it lets them escape."""
+    def _annealing_noise(self, level: Level, residuals: Tensor, done: float) -> Tensor | None:
+        """About as large as one item's pull on its code, so that an item can leave the code that it holds in place."""
         if done >= self.model.anneal:
             return None
-        level = self.levels[number]
         picks = residuals.index_select(0, torch.randint(len(residuals), (level.size,), device=residuals.device))
         return picks * ((1 - done / self.model.anneal) / max(self.items / level.size, 1)) ** 0.5
 
     @torch.no_grad()
-    def _follow(self, latents: Tensor, codes: list[Tensor], residuals: list[Tensor], done: float) -> None:
+    def _update_codebooks(self, latents: Tensor, codes: list[Tensor], residuals: list[Tensor], done: float) -> None:
         """Update the code statistics, and move the codebooks that do not learn by gradient.
 
         RQ-k-means moves a code to the mean of its level's residuals. The RQ-VAE moves it to lessen the final error.
@@ -238,12 +240,37 @@ class SemanticIds(Recipe):
                 continue
             joint = self.model.kind == "rqvae"
             statistics = sum_over_ranks(level.statistics(error if joint else own, chosen))
-            moves = level.follow(statistics, rate * min(4 * (1 - done) + 0.05, 1))
+            moves = level.update(statistics, rate * min(4 * (1 - done) + 0.05, 1))
             if joint and chosen is not codes[-1]:
                 error = error - moves.index_select(0, chosen)
 
     def _distance(self, rebuilt: Tensor, vectors: Tensor) -> Tensor:
         return (functional.l1_loss if self.model.loss == "l1" else functional.mse_loss)(rebuilt.float(), vectors)
+
+    def evaluate(self, progress: Progress) -> Mapping[str, float | Tensor]:
+        active, network = self._active(progress.epoch), self.network
+        counted = self.sample.start_items if self.model.sample_per_code else self.items
+        codes = gather_over_ranks(network.codes(self.vectors[rank_share(counted)], active))
+        distinct = torch.zeros_like(codes[:, 0])
+        for level, column in zip(self.levels, codes.T, strict=False):
+            distinct = (distinct * level.size + column).unique(return_inverse=True)[1]
+        metrics = {"collision_rate": 1 - (int(distinct.max()) + 1) / counted}
+        metrics |= {f"codes_used_{number + 1}": len(column.unique()) for number, column in enumerate(codes.T)}
+
+        # A catalog too small to hold items out is judged on its own items.
+        rows = slice(self.items, None) if len(self.examples.heldout) else slice(0, self.items)
+        heldout = network.codes(self.vectors[rows], active)
+        loss = metrics["reconstruction"] = float(self._error(rows, heldout))
+        metrics["train_error_rise"] = float(self._train_error(active) - self.start_error)
+        if network.router:
+            rest = [network.codes(self.vectors[counted : self.items], 1)] if counted < self.items else []
+            first = torch.cat([codes[:, :1], *rest])[:, 0]
+            metrics["neighbours"] = float((first[self.graph[rows]] != heldout[:, :1]).float().mean())
+            loss += self.model.neighbour_weight * metrics["neighbours"]
+        metrics["loss"] = loss
+        if active == len(self.levels) and progress.step >= self.model.anneal * progress.steps:
+            metrics |= {"ranked_loss": loss, "ranked_collision_rate": metrics["collision_rate"]}
+        return metrics
 
     def _error(self, rows: slice, codes: Tensor) -> Tensor:
         quantized = sum(level.vectors[column] for level, column in zip(self.levels, codes.T, strict=False))
@@ -251,129 +278,8 @@ class SemanticIds(Recipe):
 
     def _train_error(self, depth: int) -> Tensor:
         rows = slice(0, min(self.items, 512))
-        return self._error(rows, self._codes(rows, depth, keep=True))
-
-    def _active(self, epoch: int) -> int:
-        """How many levels are switched on."""
-        return sum(start <= epoch for start in self.model.level_epochs) or len(self.levels)
-
-    @property
-    def _start_items(self) -> int:
-        return min(self.items, START_PER_CODE * max(self.model.codebook_sizes))
-
-    def _latents(self, rows: slice) -> Tensor:
-        was_training = self.network.encoder.training
-        latents = self.network.encoder.eval()(self.vectors[rows])
-        self.network.encoder.train(was_training)
-        return latents
-
-    def _descend(self, rows: slice, depth: int, keep: bool) -> tuple[Tensor, Tensor]:
-        """The first `depth` codes of `rows`, and what is left. With `keep`, held items have their held codes."""
-        residual, router = self._latents(rows), self.network.router
-        codes = torch.empty(len(residual), depth, dtype=torch.int64, device=self.device)
-        for number, level in enumerate(self.levels[:depth]):
-            chosen = highest(router.logits(residual) if router and number == 0 else level.scores(residual))
-            if keep and len(self.held):
-                chosen = torch.where(self.held[rows, number] == FREE, chosen, self.held[rows, number])
-            codes[:, number], residual = chosen, residual - level.vectors.index_select(0, chosen)
-        return codes, residual
-
-    def _parts(self, rows: slice) -> list[slice]:
-        start, stop, _ = rows.indices(len(self.vectors))
-        parts = tiles(stop - start, max(self.model.codebook_sizes), self.device)
-        return [slice(start + part.start, start + part.stop) for part in parts]
-
-    def _codes(self, rows: slice, depth: int, keep: bool) -> Tensor:
-        parts = self._parts(rows)
-        return joined((self._descend(part, depth, keep)[:1] for part in parts), parts[-1].stop - parts[0].start)[0]
-
-    def _sampled(self, depth: int) -> tuple[Tensor, Tensor]:
-        """`_descend` on a sample of the training items."""
-        found = (self._descend(part, depth, True) for part in self._parts(slice(0, self._start_items)))
-        codes, residuals = joined(found, self._start_items)
-        return codes, residuals
-
-    def _link(self, train: Tensor) -> None:
-        """Find each item's neighbours among the training items."""
-        if self.examples.collaborative:
-            self.graph[: self.items] = neighbours.without_hubs(train, self.degree)
-        else:
-            self.graph[: self.items] = neighbours.nearest_rows(train, self.degree)[1]
-        if len(self.examples.heldout):
-            heldout = functional.normalize(as_tensor(self.examples.heldout, self.device))
-            outside = torch.full((len(heldout),), -1, device=self.device)
-            found = neighbours.closest(heldout, functional.normalize(train), self.degree, outside)[1]
-            self.graph[self.items :] = found[:, torch.arange(self.degree) % found.shape[1]]
-
-    def _start_level(self, number: int, force: bool = False) -> None:
-        level, router = self.levels[number], self.network.router if number == 0 else None
-        residuals = self._sampled(number)[1]
-        if self.model.kmeans_init or force:
-            # Clustering each item's mean with its neighbours puts the first borders where few neighbours cross them.
-            guide = self._latents(slice(0, self.items)) if router else None
-            for _ in range(2 if router else 0):
-                assert guide is not None
-                linked = functional.embedding_bag(self.graph[: self.items], guide, mode="sum")
-                guide = (guide + linked) / (self.degree + 1)
-            iterations = self.model.kmeans_iterations or (2 if number else 10 if router else 4)
-            level.start(
-                residuals, iterations, first=number == 0, guide=None if guide is None else guide[: len(residuals)]
-            )
-        if router:
-            router.start(level.vectors, torch.ones(()))
-            router.start(level.vectors, self._first_error())
-
-    def _first_error(self) -> Tensor:
-        # The floor is for catalogs with fewer distinct vectors than codes, which fit with no error at all.
-        return _mean_square(self._sampled(1)[1]).clamp(min=1e-3 * _mean_square(self.levels[0].vectors))
-
-    def _revive(self, active: int) -> None:
-        """Give each dead code half of a code whose items fit badly."""
-        for number, level in enumerate(self.levels[:active]):
-            dead = level.dead()
-            if inheritance := self.examples.inheritance:
-                dead &= torch.from_numpy(inheritance.items_by_code[number] == 0).to(self.device)
-            if not len(codes_to_revive := dead.nonzero()[:, 0]):
-                continue
-            codes, residuals = self._sampled(number + 1)
-            picks = torch.multinomial(residuals.square().sum(1) + 1e-12, len(codes_to_revive), replacement=True)
-            split = codes_to_revive, codes[picks, number], 0.1 * residuals[picks]
-            if self.network.router and number == 0:
-                self.network.router.split(*split)
-            level.split(*split)
-
-    def _inherit(self, inheritance: Inheritance) -> None:
-        """Start from the parent's tokenizer, and move the first codes that the churn budget pays for."""
-        network, parent = self.network, inheritance.tokenizer
-        network.take(parent)
-        self.held.copy_(torch.from_numpy(inheritance.held))
-        first = self.levels[0]
-        if network.router:
-            network.router.start(first.vectors, torch.ones(()), parent.router)
-        latents = self._latents(slice(0, self.items))
-        codes = self._codes(slice(0, self.items), 1, keep=True)
-        freed, centres = free_codes(latents, codes[:, 0], self.held[:, 0] != FREE, inheritance)
-        self.held[torch.isin(self.held[:, 0], freed)] = FREE
-        first.vectors[freed] = centres
-        if network.router:
-            network.router.place(freed, centres, centres, -0.5 * centres.square().sum(1))
-            network.router.start(first.vectors, self._first_error(), network.router.folded())
-        for level, column in zip(self.levels, self._codes(slice(0, self.items), len(self.levels), True).T, strict=True):
-            level.shares.copy_(count_codes(column, level.size) / self.items)
-
-
-def tokenizer_of(params: SemanticParams, weights: Mapping[str, Tensor]) -> Tokenizer:
-    """The frozen tokenizer in a checkpoint's weights."""
-    own = {name.removeprefix("network."): tensor for name, tensor in weights.items() if name.startswith("network.")}
-    with torch.random.fork_rng([]):
-        network = Network(params.model, len(own["centre"]))
-    network.load_state_dict(own)
-    return network.frozen()
+        return self._error(rows, self.network.codes(self.vectors[rows], depth, self.sample.fixed))
 
 
 def _entry(values: tuple[float, ...], level: int) -> float:
     return values[level] if level < len(values) else 0
-
-
-def _mean_square(vectors: Tensor) -> Tensor:
-    return vectors.square().sum(1).mean().clamp(min=1e-12)
