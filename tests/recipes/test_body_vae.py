@@ -10,7 +10,7 @@ from sidmill.commands.train import train_recipe
 from sidmill.engine import Progress
 from sidmill.errors import InputError
 from sidmill.recipes import load
-from sidmill.recipes.body_vae.archive import read_capture
+from sidmill.recipes.body_vae.capture import read_capture
 from sidmill.recipes.body_vae.obj import write_obj
 from sidmill.recipes.body_vae.recipe import BodyVae
 from sidmill.recipes.models import parse

@@ -5,7 +5,7 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from sidmill.errors import InputError
-from sidmill.recipes.body_vae.archive import read_capture
+from sidmill.recipes.body_vae.capture import read_capture
 
 FRAMES = 12
 TEMPLATE = np.array([[0.0, 0, 0], [0, 1, 0], [1, 0, 0], [1, 0, 1], [2, 0, 0]])

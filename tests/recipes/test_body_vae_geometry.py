@@ -10,10 +10,10 @@ from sklearn.decomposition import PCA
 from sklearn.linear_model import Ridge
 from torch.distributions import Normal, kl_divergence
 
-from sidmill.recipes.body_vae.baselines import Pca, ridge
 from sidmill.recipes.body_vae.capture import Capture, Frames, split
-from sidmill.recipes.body_vae.loss import Laplacian, kl_from_prior
-from sidmill.recipes.body_vae.mannequin import mannequin, surface_net
+from sidmill.recipes.body_vae.evaluation import Pca, ridge
+from sidmill.recipes.body_vae.generate import mannequin, surface_net
+from sidmill.recipes.body_vae.network import Laplacian, kl_from_prior
 from sidmill.recipes.body_vae.skinning import Rig, rotation_matrices
 
 
@@ -60,7 +60,7 @@ def test_unskinning_stays_bounded_where_a_twist_flattens_the_skin():
     poses = torch.zeros(200, 2, 3)
     poses[:, 1, 0] = torch.linspace(3, torch.pi, 200)
     skin = rig(rotation_matrices(poses))
-    assert skin.offsets(skin.bare + 1).abs().max() < 30
+    assert skin.offsets(skin.skinned + 1).abs().max() < 30
 
 
 def test_the_gradient_of_skinning_matches_finite_differences():

@@ -13,8 +13,7 @@ from sidmill.commands.train import train_recipe
 from sidmill.engine import Progress
 from sidmill.errors import InputError
 from sidmill.recipes.dense_descriptors import recipe as module
-from sidmill.recipes.dense_descriptors.loss import RankingLoss
-from sidmill.recipes.dense_descriptors.pyramid import pyramid_loss
+from sidmill.recipes.dense_descriptors.network import RankingLoss, pyramid_loss
 from sidmill.recipes.dense_descriptors.recipe import DenseDescriptors
 from sidmill.recipes.dense_descriptors.warps import Crops, anchors
 from sidmill.recipes.models import load, parse

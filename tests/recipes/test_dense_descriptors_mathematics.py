@@ -9,15 +9,27 @@ import torch
 from scipy import ndimage
 
 from sidmill.recipes.dense_descriptors import matching
-from sidmill.recipes.dense_descriptors.evaluation import Pair, accuracy, sift_matches
-from sidmill.recipes.dense_descriptors.geometry import lattice, project, resize, sample, warp
-from sidmill.recipes.dense_descriptors.loss import RankingLoss, average_precision
-from sidmill.recipes.dense_descriptors.matching import Features, Matches, find_view, match, mutual_nearest, refine
+from sidmill.recipes.dense_descriptors.evaluation import Pair, accuracy, raw_patches, sift_matches
+from sidmill.recipes.dense_descriptors.matching import Features, Matches, find_view, match, mutual_nearest, refine, sift
+from sidmill.recipes.dense_descriptors.network import (
+    RankingLoss,
+    average_precision,
+    correlation,
+    pyramid,
+    pyramid_loss,
+    uniqueness,
+)
 from sidmill.recipes.dense_descriptors.params import MatchParams
-from sidmill.recipes.dense_descriptors.patches import raw_patches
-from sidmill.recipes.dense_descriptors.pyramid import correlation, pyramid, pyramid_loss, uniqueness
-from sidmill.recipes.dense_descriptors.sift import sift
-from sidmill.recipes.dense_descriptors.warps import Crops, anchors, held_out_pair
+from sidmill.recipes.dense_descriptors.warps import (
+    Crops,
+    anchors,
+    held_out_pair,
+    pixel_grid,
+    project,
+    resize,
+    sample,
+    warp,
+)
 
 
 def texture(side, blur=2):
@@ -105,7 +117,7 @@ def test_warp_is_scipys_interpolation():
 
 @pytest.mark.parametrize("factor", [0.37, 1.5])
 def test_a_resized_ramp_has_its_values_where_the_homography_says(factor):
-    resized, homography = resize(lattice(50, 70).sum(1).reshape(50, 70), factor)
+    resized, homography = resize(pixel_grid(50, 70).sum(1).reshape(50, 70), factor)
     found = sample(resized[None, None], project(homography, torch.tensor([[[20.0, 30.0]]])))
     assert found.item() == pytest.approx(50, abs=0.1)
 
@@ -116,7 +128,7 @@ def test_generated_views_agree_under_their_homography_and_not_beside_it(seed):
     batch = Crops([photograph], anchors(photograph, rng)[None], 64).batch(np.array([seed]), rng)
     made = [(*batch["views"][:, 0], batch["homography"][0]), (photograph, *held_out_pair(photograph, rng))]
     for first, second, homography in made:
-        points = lattice(24, 24) + len(first) // 2 - 12
+        points = pixel_grid(24, 24) + len(first) // 2 - 12
         here = sample(first[None, None].float(), points[None]).flatten()
         shifts = torch.tensor([[0, 0], [1, 0], [-1, 0], [0, 1], [0, -1]])[:, None]
         there = sample(second.float().expand(5, 1, -1, -1), project(homography, points) + shifts)[..., 0]
@@ -170,7 +182,7 @@ def test_accuracy_counts_matches_within_each_radius_of_the_second_image():
 
 def test_a_keypoint_lies_at_the_centre_of_its_blob():
     pytest.importorskip("skimage")
-    blob = (-(lattice(40, 50) - torch.tensor([30, 17])).square().sum(1) / 18).exp().reshape(40, 50)
+    blob = (-(pixel_grid(40, 50) - torch.tensor([30, 17])).square().sum(1) / 18).exp().reshape(40, 50)
     np.testing.assert_allclose(sift(blob).keypoints, [[30, 17]], atol=0.1)
 
 

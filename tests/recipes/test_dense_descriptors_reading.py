@@ -8,11 +8,9 @@ import torch
 from PIL import Image
 
 from sidmill.errors import InputError
-from sidmill.recipes.dense_descriptors.geometry import project
-from sidmill.recipes.dense_descriptors.homographies import read_homography
+from sidmill.recipes.dense_descriptors.data import MAX_IMAGES, read_folder, read_homography, read_image, scenes, split
 from sidmill.recipes.dense_descriptors.params import DataParams
-from sidmill.recipes.dense_descriptors.reading import MAX_IMAGES, read_folder, read_image
-from sidmill.recipes.dense_descriptors.splitting import scenes, split
+from sidmill.recipes.dense_descriptors.warps import project
 
 SHIFT = "1 0 8\n0 1 0\n0 0 1\n"
 

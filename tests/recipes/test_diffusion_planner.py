@@ -8,14 +8,11 @@ from scipy import stats
 from sidmill.commands.train import train_recipe
 from sidmill.errors import InputError
 from sidmill.recipes import load
-from sidmill.recipes.diffusion_planner import evaluation, market, pacers
-from sidmill.recipes.diffusion_planner.diffusion import cosine_schedule, sample
-from sidmill.recipes.diffusion_planner.episodes import score
-from sidmill.recipes.diffusion_planner.layout import STATE
-from sidmill.recipes.diffusion_planner.logs import read_log
-from sidmill.recipes.diffusion_planner.networks import Convolution
+from sidmill.recipes.diffusion_planner import evaluation, market
+from sidmill.recipes.diffusion_planner.data import read_log
+from sidmill.recipes.diffusion_planner.episodes import STATE, returns, score
+from sidmill.recipes.diffusion_planner.planner import Convolution, cosine_schedule, sample
 from sidmill.recipes.diffusion_planner.recipe import DiffusionPlanner
-from sidmill.recipes.diffusion_planner.returns import returns
 from sidmill.recipes.models import parse
 
 TINY = {
@@ -121,7 +118,7 @@ def test_a_day_plays_the_same_among_copies_as_alone():
 
 def test_simulated_states_follow_the_rules_of_the_real_log(data):
     real = read_log(data / "bidding" / "trajectory_data.csv")
-    simulated = market.play(market.draw_days(1), pacers.logging_policies(1))
+    simulated = market.play(market.draw_days(1), market.logging_policies(1))
     for states, actions in ((real["states"], real["actions"]), (simulated.states.numpy(), simulated.actions.numpy())):
         state = dict(zip(STATE, states[0].T, strict=True))
         for step in (1, 2, 20, 47):
@@ -140,7 +137,7 @@ def test_simulated_states_follow_the_rules_of_the_real_log(data):
 
 def test_return_follows_the_bidder_and_not_the_day():
     days = market.draw_days(60).repeated(8)
-    log = market.play(days, pacers.logging_policies(len(days)))
+    log = market.play(days, market.logging_policies(len(days)))
     found, scores = returns(log, log), log.scores().view(60, 8)
     assert found.sort().values.tolist() == pytest.approx((np.arange(480) + 0.5) / 480)
     assert stats.spearmanr(found, (scores / scores.amax(1, keepdim=True)).flatten()).statistic > 0.6
@@ -187,7 +184,7 @@ def test_short_training_learns_to_bid_as_the_requested_return_did():
         recipe.step(batch, None)["loss"].backward()
         optimizer.step()
     with torch.no_grad():
-        policy = evaluation.planning(recipe.planner, batch["return"])
+        policy = evaluation.planner_policy(recipe.planner, batch["return"])
         bids = policy(recipe.log.states[:, :1], recipe.log.budget, recipe.log.target_cpa)
     assert bids.view(16, 2).mean(0).tolist() == pytest.approx([4, 8], abs=0.7)
 

@@ -7,9 +7,8 @@ import torch
 
 from sidmill.commands.train import train_recipe
 from sidmill.errors import InputError
-from sidmill.recipes.diffusion_planner.logs import read_log
+from sidmill.recipes.diffusion_planner.data import read_log, split
 from sidmill.recipes.diffusion_planner.params import DataParams
-from sidmill.recipes.diffusion_planner.splits import split
 
 
 def episode(advertiser, steps, done_from=47):

@@ -7,15 +7,20 @@ import torch
 from sidmill.commands.train import train_recipe
 from sidmill.errors import InputError
 from sidmill.recipes import load
-from sidmill.recipes.trajectory import baselines
-from sidmill.recipes.trajectory.geometry import constant_velocity, heading, to_own, to_world
-from sidmill.recipes.trajectory.layouts import PEDESTRIANS, VEHICLES
-from sidmill.recipes.trajectory.measures import distance_loss, metrics, rms_loss
-from sidmill.recipes.trajectory.network import GraphAttention, Network, star
+from sidmill.recipes.trajectory.evaluation import distance_loss, linear, metrics, rms_loss, tuned_velocity
+from sidmill.recipes.trajectory.network import (
+    GraphAttention,
+    Network,
+    constant_velocity,
+    heading,
+    predict,
+    star,
+    to_own,
+    to_world,
+)
 from sidmill.recipes.trajectory.params import ModelParams, TrajectoryParams
-from sidmill.recipes.trajectory.predictor import predict
 from sidmill.recipes.trajectory.recipe import Trajectory
-from sidmill.recipes.trajectory.simulator import giving_way
+from sidmill.recipes.trajectory.tracks import PEDESTRIANS, VEHICLES, avoidance
 
 TINY = {
     "data": {"episodes": 20},
@@ -118,7 +123,7 @@ def test_the_linear_baseline_learns_constant_acceleration_in_any_direction():
     torch.manual_seed(0)
     time = torch.arange(20.0)[:, None]
     tracks = torch.randn(300, 1, 2) + torch.randn(300, 1, 2) * time + 0.02 * torch.randn(300, 1, 2) * time**2
-    fitted = baselines.linear(tracks[:200, :8], tracks[:200, 8:], PEDESTRIANS)
+    fitted = linear(tracks[:200, :8], tracks[:200, 8:], PEDESTRIANS)
     torch.testing.assert_close(fitted(tracks[200:, :8]), tracks[200:, 8:], atol=0.01, rtol=0)
 
 
@@ -126,13 +131,13 @@ def test_the_tuned_baseline_smooths_away_jitter():
     torch.manual_seed(0)
     tracks = torch.randn(200, 1, 2) * torch.arange(20.0)[:, None]
     history = tracks[:, :8] + 0.1 * torch.randn(200, 8, 2)
-    tuned = baselines.tuned_velocity(history, tracks[:, 8:], PEDESTRIANS)
+    tuned = tuned_velocity(history, tracks[:, 8:], PEDESTRIANS)
     torch.testing.assert_close(tuned(history), constant_velocity(history, 12, span=7))
 
 
 def test_simulated_people_on_a_collision_course_step_apart_and_others_do_not():
     position, velocity = np.array([[-2 + 0.1j, 2 - 0.1j, 30j]]), np.array([[1, -1, 1j]])
-    push = giving_way(position, velocity)[0]
+    push = avoidance(position, velocity)[0]
     assert push[0].imag > 0.1
     assert push[1] == pytest.approx(-push[0])
     assert push[2] == pytest.approx(0)

@@ -6,14 +6,12 @@ import pytest
 import torch
 
 from sidmill.errors import InputError
-from sidmill.recipes.trajectory.geometry import constant_velocity
-from sidmill.recipes.trajectory.layouts import PEDESTRIANS, VEHICLES
-from sidmill.recipes.trajectory.measures import metrics
+from sidmill.recipes.trajectory.evaluation import metrics
+from sidmill.recipes.trajectory.network import constant_velocity
 from sidmill.recipes.trajectory.params import AugmentParams
 from sidmill.recipes.trajectory.reading import read_recordings
-from sidmill.recipes.trajectory.recordings import Recording
-from sidmill.recipes.trajectory.splits import balanced, split
-from sidmill.recipes.trajectory.windows import Windows, augmented, tabulate
+from sidmill.recipes.trajectory.tracks import PEDESTRIANS, VEHICLES, Recording
+from sidmill.recipes.trajectory.windows import Windows, augmented, balanced, split, tabulate
 
 START = "Vehicle_ID,Frame_ID,Total_Frames,Global_Time,Local_X,Local_Y,Global_X,Global_Y,v_length,v_Width,v_Class,v_Vel"
 ZONES = "O_Zone,D_Zone,Int_ID,Section_ID,Direction,Movement"

@@ -1,15 +1,21 @@
-"""A rig with its posed frames, and their division into stretches for training, validation and test."""
+"""A capture is a rig with its posed frames: its split for training, validation and test, and its .npz file."""
 
+import zipfile
+import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sidmill.recipes.body_vae.skinning import Rig
+from sidmill.errors import InputError
+from sidmill.recipes.body_vae.skinning import Rig, pose_rotations
 
-FEWEST_FRAMES = 10
-ROLES = ("train", "validation", "test")
+MIN_FRAMES = 10
+SPLITS = ("train", "validation", "test")
 
 
 @dataclass(frozen=True)
@@ -26,14 +32,14 @@ def chunks(frames: Tensor, rig: Rig) -> tuple[Tensor, ...]:
 
 
 def split(valid: Tensor, gap: int) -> dict[str, Tensor]:
-    """The frames of each role.
+    """The frames for training, validation and test.
 
-    Neighbouring frames are nearly alike, so whole stretches are held out. The tracked frames are cut into up to four
-    parts, and each ends with a tenth for validation and a tenth for test. A gap lies between any two stretches.
-    Failed frames stay in a training stretch, whose batches leave them out.
+    Neighbouring frames are nearly alike, so whole segments are held out. The tracked frames are cut into up to four
+    parts, and each ends with a tenth for validation and a tenth for test. A gap lies between any two segments.
+    Failed frames stay in a training segment, whose batches leave them out.
     """
     tracked = valid.nonzero()[:, 0]
-    stretches: dict[str, list[Tensor]] = {role: [] for role in ROLES}
+    segments: dict[str, list[Tensor]] = {name: [] for name in SPLITS}
     parts = tracked.tensor_split(min(4, max(1, len(tracked) // 250)))
     for part in parts:
         held, unused = len(part) // 10, min(gap, len(part) // 10)
@@ -41,11 +47,10 @@ def split(valid: Tensor, gap: int) -> dict[str, Tensor]:
         train, _, validation, _, test, _ = part.split(
             [len(part) - 2 * (held + unused) - after, unused, held, unused, held, after]
         )
-        for role, frames in zip(
-            ROLES, (torch.arange(int(train[0]), int(train[-1]) + 1), validation, test), strict=True
-        ):
-            stretches[role].append(frames)
-    return {role: torch.cat(frames) for role, frames in stretches.items()}
+        with_failed = torch.arange(int(train[0]), int(train[-1]) + 1)
+        for name, frames in zip(SPLITS, (with_failed, validation, test), strict=True):
+            segments[name].append(frames)
+    return {name: torch.cat(frames) for name, frames in segments.items()}
 
 
 @dataclass(frozen=True)
@@ -64,3 +69,217 @@ class Frames:
         if not len(frames):
             return None
         return self.capture.rotations.index_select(0, frames), self.capture.vertices.index_select(0, frames)
+
+
+MAX_BYTES = 2 * 2**30  # unpacked
+MAX_JOINTS = 512
+MAX_SKINNING_ERROR = (
+    0.1  # the largest mean distance of a frame from the skinned template, as a share of the body's size
+)
+KEYS = {
+    "template": ("v_template",),
+    "faces": ("f", "triangles"),
+    "weights": ("lbs_weights", "skinning_weights"),
+    "parents": ("kintree_table",),
+    "joints": ("J", "rest_joints"),
+    "poses": ("pose", "full_pose"),
+    "translation": ("trans", "transl"),
+    "vertices": ("verts", "v"),
+    "valid": (),
+    "J_regressor": (),
+    "global_orient": ("root_orient",),
+    "body_pose": ("pose_body",),
+}
+Arrays = Mapping[str, np.ndarray]
+
+
+def read_capture(path: Path) -> Capture:
+    try:
+        arrays = _unpack(path)
+        return _capture(arrays, _rig(arrays))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def write_capture(path: Path, capture: Capture, frames: Tensor) -> None:
+    columns = {"poses": capture.rotations, "vertices": capture.vertices, "valid": capture.valid}
+    tensors = capture.rig.tensors() | {name: column[frames] for name, column in columns.items()}
+    arrays: dict = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
+    np.savez(path, **arrays)
+
+
+def _unpack(path: Path) -> Arrays:
+    """The arrays under their first names in `KEYS`. No other member is unpacked."""
+    names = {f"{name}.npy".lower(): key for key, others in KEYS.items() for name in (key, *others)}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members: dict[str, zipfile.ZipInfo] = {}
+            for member in archive.infolist():
+                key = names.get(member.filename.lower())
+                if key and (other := members.setdefault(key, member)) is not member:
+                    raise InputError(f'"{other.filename[:-4]}" and "{member.filename[:-4]}" mean the same. Keep one.')
+            if "joints" in members:
+                members.pop("J_regressor", None)  # not needed then, and often pickled
+            if (size := sum(member.file_size for member in members.values())) > MAX_BYTES:
+                raise InputError(
+                    f"it unpacks to {size / 2**30:.2f} GiB, and the limit is {MAX_BYTES // 2**30} GiB. "
+                    "Save it in float32, or keep every second frame."
+                )
+            return {key: _array(archive, member) for key, member in members.items()}
+    except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"not a readable .npz file ({error}). Save the arrays with numpy.savez.") from None
+
+
+def _array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
+    fault = InputError(
+        f'"{member.filename[:-4]}" is damaged, or not a plain array of numbers. '
+        "Pickled objects, such as sparse matrices and chumpy arrays, are not read: save it as a dense array."
+    )
+    try:
+        with archive.open(member) as file:
+            array = np.lib.format.read_array(file, allow_pickle=False)
+    except (ValueError, MemoryError, SyntaxError, TokenError):  # numpy parses the header as Python
+        raise fault from None
+    if array.dtype.kind not in "biuf":
+        raise fault
+    return array
+
+
+def _required(arrays: Arrays, key: str) -> np.ndarray:
+    if key not in arrays:
+        others = " or ".join(f'"{name}"' for name in KEYS[key])
+        raise InputError(f'it has no array named "{key}" (or {others}). Add it.')
+    return arrays[key]
+
+
+def _shaped(array: np.ndarray, key: str, *shape: int | str, advice: str = "") -> np.ndarray:
+    """In `shape`, a word names an axis of any length but 0."""
+    if array.ndim != len(shape) or not all(
+        found == size or (isinstance(size, str) and found) for found, size in zip(array.shape, shape, strict=True)
+    ):
+        raise InputError(f'"{key}" has shape {array.shape}, but must be ({", ".join(map(str, shape))}).{advice}')
+    return array
+
+
+def _finite(arrays: Arrays, key: str, *shape: int | str, advice: str = "") -> np.ndarray:
+    """A part of the rig, in float64."""
+    array = _shaped(_required(arrays, key), key, *shape, advice=advice).astype(np.float64)
+    if len(faults := np.argwhere(~np.isfinite(array))):
+        raise InputError(f'"{key}", row {faults[0, 0]}: {array[tuple(faults[0])]} is not a finite number.')
+    return array
+
+
+def _rig(arrays: Arrays) -> Rig:
+    template = _finite(arrays, "template", "vertices", 3)
+    count, parents = len(template), _parents(arrays)
+    if not np.ptp(template, axis=0).any():
+        raise InputError('all vertices of "template" are at one point. Give the mesh in its rest pose.')
+
+    faces = _finite(arrays, "faces", "triangles", 3, advice=" Triangulate the mesh.")
+    if len(faults := np.argwhere((faces < 0) | (faces >= count) | (faces % 1 != 0))):
+        raise InputError(
+            f'"faces", row {faults[0, 0]}: there is no vertex {faces[tuple(faults[0])]:.10g}. '
+            f"Number the vertices from 0 to {count - 1}."
+        )
+
+    weights = _finite(arrays, "weights", count, len(parents), advice=" Give a row per vertex and a column per joint.")
+    sums = weights.sum(1)
+    if len(rows := np.flatnonzero((weights.min(1) < -1e-4) | (abs(sums - 1) > 0.01))):
+        row = rows[0]
+        raise InputError(
+            f'"weights", row {row}: the sum is {sums[row]:.4g} and the least {weights[row].min():.4g}. '
+            "A vertex's weights must sum to 1, and none may be negative."
+        )
+
+    if "joints" not in arrays and "J_regressor" in arrays:
+        joints = _finite(arrays, "J_regressor", len(parents), count) @ template
+    else:
+        joints = _finite(arrays, "joints", len(parents), 3, advice=" Give the joints' positions in the rest pose.")
+    return Rig(
+        _floats(template),
+        torch.from_numpy(faces.astype(np.int64, order="C")),
+        _floats(weights / sums[:, None]),
+        torch.from_numpy(parents),
+        _floats(joints),
+    )
+
+
+def _parents(arrays: Arrays) -> np.ndarray:
+    table = _required(arrays, "parents")
+    if table.ndim == 2 and len(table) == 2:  # SMPL's kintree_table: the parents, above the joints' own numbers
+        if (table[1] != np.arange(table.shape[1])).any():
+            raise InputError('the second row of "kintree_table" must number the joints 0, 1, 2 and so on.')
+        table = table[0]
+    parents = _finite({"parents": table}, "parents", "joints")
+    if not 2 <= len(parents) <= MAX_JOINTS:
+        raise InputError(f'"parents" must list from 2 to {MAX_JOINTS} joints, not {len(parents)}.')
+    if parents[0] not in (-1, 0, 2**32 - 1):  # SMPL's files hold −1 as an unsigned number
+        raise InputError(f'"parents": joint 0 has parent {parents[0]:.10g}. Put the root first, with parent -1.')
+    for joint, parent in enumerate(parents[1:], 1):
+        if not (0 <= parent < joint and parent.is_integer()):
+            raise InputError(
+                f'"parents": joint {joint} has parent {parent:.10g}. Give one root, and parents before children.'
+            )
+    parents[0] = -1
+    return parents.astype(np.int64)
+
+
+def _poses(arrays: Arrays, frames: int) -> Tensor:
+    """One row per frame."""
+    apart = "poses" not in arrays and "body_pose" in arrays
+    rows = []
+    for key in ("global_orient", "body_pose") if apart else ("poses",):
+        array = _required(arrays, key)
+        if array.shape[:1] != (frames,):
+            raise InputError(f'"{key}" has shape {array.shape}, but "vertices" has {frames} frames. Give a pose each.')
+        rows.append(_floats(array))
+    return torch.cat([row.reshape(frames, -1) for row in rows], 1) if apart else rows[0]
+
+
+def _capture(arrays: Arrays, rig: Rig) -> Capture:
+    advice = " Every frame needs the template's vertices, in the same order."
+    shape = ("frames", len(rig.template), 3)
+    vertices = _floats(_shaped(_required(arrays, "vertices"), "vertices", *shape, advice=advice))
+    frames = len(vertices)
+    translation = _floats(_shaped(arrays.get("translation", np.zeros((frames, 3))), "translation", frames, 3))
+    columns = {"vertices": vertices, "poses": _poses(arrays, frames), "translation": translation}
+
+    marks = _shaped(arrays.get("valid", np.ones(frames)), "valid", frames)
+    if not np.isin(marks, (0, 1)).all():
+        raise InputError('"valid" must hold true or false for each frame.')
+    valid = torch.from_numpy(marks.astype(bool))
+    for column in columns.values():
+        valid &= ~column.reshape(frames, -1).isnan().all(1)
+    for key, column in columns.items():
+        if len(faults := (valid & ~column.reshape(frames, -1).isfinite().all(1)).nonzero()):
+            raise InputError(
+                f'"{key}", frame {int(faults[0])}: some values are not finite. Fill them in, '
+                'or mark the frame as failed by false in "valid".'
+            )
+    if valid.sum() < MIN_FRAMES:
+        raise InputError(f"{int(valid.sum())} of its {frames} frames are tracked. At least {MIN_FRAMES} are needed.")
+
+    rotations = pose_rotations(columns["poses"], len(rig.parents), valid)
+    capture = Capture(rig, rotations, vertices.sub_(translation[:, None]), valid)
+    _check_fit(capture)
+    return capture
+
+
+def _check_fit(capture: Capture) -> None:
+    """Valid arrays can still differ in unit or convention, which shows as a large skinning error."""
+    rig, tracked = capture.rig, capture.valid.nonzero()[:, 0]
+    errors = [
+        (rig(capture.rotations[chunk]).skinned - capture.vertices[chunk]).norm(dim=2).mean(1)
+        for chunk in chunks(tracked, rig)
+    ]
+    shares = torch.cat(errors) / rig.size
+    if len(faults := (~(shares <= MAX_SKINNING_ERROR)).nonzero()[:, 0]):
+        raise InputError(
+            f"in {len(faults)} of {len(tracked)} frames, the vertices are far from the skinned template (in frame "
+            f"{int(tracked[faults[0]])}, by {shares[faults[0]]:.0%} of the body's size). Check that all arrays share "
+            'one unit, that poses are in radians and that "translation" is given. Mark failed frames in "valid".'
+        )
+
+
+def _floats(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(np.ascontiguousarray(array, dtype=np.float32))

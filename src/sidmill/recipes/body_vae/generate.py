@@ -1,4 +1,7 @@
-"""A generated capture: the mannequin in random motion, with muscles that follow the pose and cloth that does not."""
+"""A generated capture: a mannequin in random motion, with muscles that follow the pose and cloth that does not.
+
+Lengths are in millimetres, y is up, z is forward, and the joints are the 22 of SMPL's body.
+"""
 
 from dataclasses import dataclass
 
@@ -9,8 +12,138 @@ from scipy.special import ndtr
 from torch import Tensor
 
 from sidmill.recipes.body_vae.capture import Capture, chunks
-from sidmill.recipes.body_vae.mannequin import MIRROR, NAMES, Triple, joints, mannequin
 from sidmill.recipes.body_vae.skinning import Rig, rotation_matrices
+
+Triple = tuple[float, float, float]
+
+
+@dataclass(frozen=True)
+class Joint:
+    parent: str
+    at: Triple
+    low: Triple  # the range of its axis-angle rotation, in degrees
+    high: Triple
+
+
+# The middle and the left side. The right side is their mirror image.
+HALF = {
+    "pelvis": Joint("", (0, 950, 0), (-15, -180, -10), (15, 180, 10)),
+    "left hip": Joint("pelvis", (90, 890, 0), (-85, -25, -5), (25, 25, 35)),
+    "waist": Joint("pelvis", (0, 1060, 0), (-12, -15, -12), (30, 15, 12)),
+    "left knee": Joint("left hip", (125, 500, 10), (0, -6, -2), (115, 6, 2)),
+    "ribs": Joint("waist", (0, 1190, 0), (-10, -15, -10), (20, 15, 10)),
+    "left ankle": Joint("left knee", (145, 85, -10), (-20, -12, -10), (35, 12, 10)),
+    "chest": Joint("ribs", (0, 1300, 0), (-8, -12, -8), (12, 12, 8)),
+    "left toes": Joint("left ankle", (155, 35, 95), (-25, -2, -2), (10, 2, 2)),
+    "neck": Joint("chest", (0, 1470, -10), (-20, -30, -15), (25, 30, 15)),
+    "left collar": Joint("chest", (50, 1400, 0), (-5, -15, -10), (5, 15, 20)),
+    "head": Joint("neck", (0, 1560, 0), (-20, -30, -12), (20, 30, 12)),
+    "left shoulder": Joint("left collar", (190, 1400, 0), (-40, -65, -75), (40, 25, 40)),
+    "left elbow": Joint("left shoulder", (470, 1400, -10), (-25, -125, -3), (25, 0, 3)),
+    "left wrist": Joint("left elbow", (720, 1400, 0), (-30, -20, -45), (30, 20, 45)),
+}
+NAMES = [each for name in HALF for each in dict.fromkeys([name, name.replace("left", "right")])]
+MIRROR = np.array([-1, 1, 1])  # of positions; rotations mirror by its negative
+
+# Tapered capsules: the joint that moves each, its two ends, and their radii.
+CAPSULES: list[tuple[str, Triple, Triple, float, float]] = [
+    ("pelvis", (55, 930, -10), (45, 1010, 0), 105, 92),
+    ("waist", (42, 1070, 0), (45, 1150, 5), 90, 92),
+    ("ribs", (50, 1200, 5), (58, 1260, 10), 95, 100),
+    ("chest", (60, 1310, 10), (55, 1360, 0), 100, 88),
+    ("neck", (0, 1460, -10), (0, 1540, 0), 54, 48),
+    ("head", (0, 1590, 28), (0, 1665, 8), 62, 88),
+    ("head", (0, 1640, 85), (0, 1615, 104), 12, 14),
+    ("left collar", (70, 1425, -10), (165, 1405, 0), 48, 56),
+    ("left shoulder", (205, 1400, 0), (460, 1400, -10), 56, 40),
+    ("left elbow", (490, 1400, -10), (710, 1400, 0), 43, 28),
+    ("left wrist", (750, 1400, 12), (850, 1400, 15), 27, 21),
+    ("left wrist", (750, 1400, -12), (840, 1400, -20), 27, 21),
+    ("left hip", (98, 850, 0), (125, 515, 10), 86, 54),
+    ("left knee", (127, 480, 5), (131, 380, -10), 52, 57),
+    ("left knee", (131, 380, -10), (145, 105, -10), 57, 34),
+    ("left ankle", (145, 45, -25), (153, 38, 75), 42, 36),
+    ("left toes", (155, 34, 105), (158, 28, 150), 34, 27),
+]
+BLEND = 10.0  # how softly the capsules merge
+FALLOFF = 14.0  # how far one joint's weight reaches into another's flesh
+SURFACE_AREA = 2.6e6  # about the number of vertices, times the square of the grid's spacing
+
+
+def joints() -> list[Joint]:
+    """In the order of `NAMES`."""
+
+    def mirrored(left: Joint) -> Joint:
+        low, high = np.sort(np.array([left.low, left.high]) * -MIRROR, axis=0)
+        return Joint(left.parent.replace("left", "right"), (-left.at[0], *left.at[1:]), tuple(low), tuple(high))
+
+    return [HALF[name] if name in HALF else mirrored(HALF[name.replace("right", "left")]) for name in NAMES]
+
+
+def mannequin(vertices: int) -> tuple[Rig, np.ndarray]:
+    """A rig with roughly this many vertices, and their normals."""
+    spacing = (SURFACE_AREA / vertices) ** 0.5
+    # Half a cell from the plane of symmetry, and with a row of samples inside each arm, however coarse the grid.
+    steps = [
+        np.arange(-(low // spacing) - 2, high // spacing + 3) for low, high in ((880, 880), (1400, 360), (130, 180))
+    ]
+    axes = ((steps[0] + 0.5) * spacing, 1400 + steps[1] * spacing, steps[2] * spacing)
+    grid = np.stack(np.meshgrid(*axes, indexing="ij"), -1)
+    cells, faces = surface_net(_distance(grid.reshape(-1, 3)).reshape(grid.shape[:3]) < 0)
+    points = grid[0, 0, 0] + (cells + 0.5) * spacing
+    for _ in range(4):
+        points = points - _distance(points)[:, None] * _normals(points)
+
+    distances, owners = _capsule_distances(points)
+    weights = np.exp(-distances / FALLOFF) @ np.eye(len(NAMES))[owners]
+    weights[weights < np.sort(weights)[:, -4:-3]] = 0  # four joints to a vertex, as in most rigs
+    weights /= weights.sum(1, keepdims=True)
+    tree = joints()
+    rig = Rig(
+        torch.tensor(points, dtype=torch.float32),
+        torch.tensor(faces),
+        torch.tensor(weights, dtype=torch.float32),
+        torch.tensor([NAMES.index(joint.parent) if joint.parent else -1 for joint in tree]),
+        torch.tensor([joint.at for joint in tree], dtype=torch.float32),
+    )
+    return rig, _normals(points)
+
+
+def surface_net(inside: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The grid cells that a solid's surface passes through, and outward triangles between them.
+
+    Each edge of the grid that leaves the solid gives a quad, which joins the four cells around that edge.
+    """
+    quads = []
+    for axis in range(3):
+        starts = np.argwhere(np.diff(inside, axis=axis))
+        u, v = np.eye(3, dtype=int)[[(axis + 1) % 3, (axis + 2) % 3]]
+        around = np.stack([starts - u - v, starts - v, starts, starts - u], 1)
+        quads.append(np.where(inside[tuple(starts.T)][:, None, None], around, around[:, ::-1]))
+    cells, corners = np.unique(np.concatenate(quads).reshape(-1, 3), axis=0, return_inverse=True)
+    return cells, corners.reshape(-1, 4)[:, [0, 1, 2, 0, 2, 3]].reshape(-1, 3)
+
+
+def _capsule_distances(points: np.ndarray) -> tuple[np.ndarray, list[int]]:
+    """Signed distances, (points, capsules), and the joint of each capsule."""
+    distances, owners = [], []
+    for name, start, end, first, last in CAPSULES:
+        for owner, side in ((name, 1), (name.replace("left", "right"), MIRROR)):
+            reach, along = points * side - start, np.subtract(end, start)
+            share = np.clip(reach @ along / (along @ along), 0, 1)
+            distances.append(np.linalg.norm(reach - share[:, None] * along, axis=1) - first - share * (last - first))
+            owners.append(NAMES.index(owner))
+    return np.stack(distances, 1), owners
+
+
+def _distance(points: np.ndarray) -> np.ndarray:
+    return -BLEND * np.log(np.exp(-_capsule_distances(points)[0] / BLEND).sum(1))
+
+
+def _normals(points: np.ndarray) -> np.ndarray:
+    slope = np.stack([_distance(points + step) for step in np.eye(3)], 1) - _distance(points)[:, None]
+    return slope / np.linalg.norm(slope, axis=1, keepdims=True)
+
 
 SMOOTHING = 2.0  # frames; motion and cloth are white noise under a Gaussian of this deviation
 CLOTH_MODES = 32  # the k-th has 1 / k of the first's amplitude

@@ -1,14 +1,27 @@
 """The model: unskin, encode to a Gaussian latent, decode latent and pose to offsets, and skin again."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sidmill.recipes.body_vae.components import principal
+from sidmill.errors import InputError
+from sidmill.recipes.arrays import given
+from sidmill.recipes.body_vae.capture import chunks
 from sidmill.recipes.body_vae.params import ModelParams
-from sidmill.recipes.body_vae.skinning import Rig
+from sidmill.recipes.body_vae.skinning import Rig, pose_rotations
+
+
+def principal_components(rows: Tensor, count: int) -> Tensor:
+    """The strongest `count` directions of centred `rows`, or as many as they have, as orthonormal rows."""
+    rank = min(count, len(rows) - 1, rows.shape[1])
+    # The randomised method is accurate only well short of the last direction that it looks for.
+    _, _, directions = torch.svd_lowrank(rows, min(rank + 24, *rows.shape), niter=2)
+    return directions.T[:rank]
+
 
 JOINT_WIDTH = 32
 ENCODER_GAIN = 10  # the squares of all coordinates sum to 1, so most are far smaller than a network expects
@@ -17,7 +30,7 @@ ENCODER_GAIN = 10  # the squares of all coordinates sum to 1, so most are far sm
 class Basis(nn.Module):
     """Offsets ↔ their coordinates along fixed principal components, in units of the offsets' spread.
 
-    It spares the networks a weight per vertex, and makes them blind to the unit of length.
+    With it, the networks need no weight per vertex, and do not depend on the unit of length.
     """
 
     def __init__(self, vertices: int, size: int) -> None:
@@ -32,7 +45,7 @@ class Basis(nn.Module):
         self.mean.copy_(rows.mean(0))
         rows = rows - self.mean
         self.scale.copy_((3 * rows.square().mean()).sqrt().clamp(min=least_scale))
-        found = principal(rows / self.scale, len(self.directions))
+        found = principal_components(rows / self.scale, len(self.directions))
         self.directions[: len(found)] = found
         self.spreads.copy_(self.coordinates(offsets).square().mean(0).sqrt())
 
@@ -50,7 +63,7 @@ class Basis(nn.Module):
 class JointFeatures(nn.Module):
     """A small network for each joint but the root, which sees that joint's rotation and its parent's.
 
-    Flesh follows the joints near it, so this needs few weights, and no pose has to have been seen as a whole.
+    Shape depends on nearby joints, so this needs few weights and generalises to unseen poses.
     """
 
     def __init__(self, parents: Tensor, features: int) -> None:
@@ -107,7 +120,7 @@ class Model:
         """The latent's mean and log variance. The encoder sees only what the pose leaves unexplained."""
         rest = self.basis.coordinates(offsets) - self._coordinates(None, features)
         mean, log_variance = self.encoder(ENCODER_GAIN * rest).chunk(2, 1)
-        return mean, log_variance.clamp(max=10) - 4  # noise as wide as the prior would drown the first steps
+        return mean, log_variance.clamp(max=10) - 4  # noise as wide as the prior would swamp the signal at first
 
     def decode(self, latent: Tensor | None, features: Tensor) -> Tensor:
         """Offsets. With no latent it is zero, the prior's mean, and they follow from the pose alone."""
@@ -119,7 +132,7 @@ class Model:
         latent, _ = self.encode(skin.offsets(vertices), features)
         return skin.posed(self.decode(latent, features)), latent
 
-    def drive(self, rotations: Tensor, latent: Tensor | None = None) -> Tensor:
+    def animate(self, rotations: Tensor, latent: Tensor | None = None) -> Tensor:
         """Posed vertices."""
         return self.rig(rotations).posed(self.decode(latent, self.pose(rotations)))
 
@@ -127,3 +140,76 @@ class Model:
         if latent is None:
             latent = features.new_zeros(len(features), self.encoder.linear.out_features // 2)
         return self.decoder(torch.cat([latent, features], 1)) * self.basis.spreads
+
+
+class Laplacian(nn.Module):
+    """Each vertex minus the mean of its neighbours. It is 0 at a vertex that is in no face."""
+
+    def __init__(self, faces: Tensor, vertices: int) -> None:
+        super().__init__()
+        edges = faces[:, [0, 1, 1, 2, 2, 0, 1, 0, 2, 1, 0, 2]].reshape(-1, 2)
+        edges = edges[edges[:, 0] != edges[:, 1]]
+        alone = (edges[:, 0].bincount(minlength=vertices) == 0).nonzero()[:, 0]
+        pairs = torch.cat([edges[:, 0] * vertices + edges[:, 1], alone * vertices + alone]).unique()
+        self.neighbours: Tensor
+        self.starts: Tensor
+        self.register_buffer("neighbours", pairs % vertices, persistent=False)
+        self.register_buffer("starts", torch.searchsorted(pairs, torch.arange(vertices) * vertices), persistent=False)
+
+    def forward(self, points: Tensor) -> Tensor:
+        """(frames, vertices, 3) → the same."""
+        rows = points.mT.flatten(0, 1).T.contiguous()
+        means = nn.functional.embedding_bag(self.neighbours, rows, self.starts, mode="mean")
+        return (rows - means).unflatten(1, (-1, 3)).transpose(0, 1)
+
+
+def kl_from_prior(mean: Tensor, log_variance: Tensor) -> Tensor:
+    """KL of each row's diagonal Gaussian from the standard normal, in nats."""
+    return (mean.square() + log_variance.exp() - 1 - log_variance).sum(1) / 2
+
+
+def ramp(step: int, steps: int) -> float:
+    """From 0 at the start to 1 after `steps`."""
+    return min(1.0, step / steps) if steps else 1.0
+
+
+INPUTS = ("poses", "translation", "latent", "vertices")
+
+
+class MeshPredictor:
+    def __init__(self, params: ModelParams, weights: Mapping[str, Tensor]) -> None:
+        self.width = params.latent
+        self.model = Model.build(Rig(*(weights[f"rig.{name}"] for name in Rig.NAMES)), params)
+        nn.ModuleDict(vars(self.model)).eval().load_state_dict(weights)
+
+    @torch.no_grad()
+    def __call__(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        model, rig = self.model, self.model.rig
+        rotations = _rotations(inputs, len(rig.parents))
+        if unknown := [name for name in inputs if name not in INPUTS]:
+            raise InputError(f'The model takes no "{unknown[0]}". Its inputs are {", ".join(INPUTS)}.')
+        if "latent" in inputs and "vertices" in inputs:
+            raise InputError('Give "latent" to decode it, or "vertices" to reconstruct them, but not both.')
+
+        count = len(rotations)
+        shift = given(inputs, "translation", count, 3)[:, None] if "translation" in inputs else torch.zeros(())
+        pieces = chunks(torch.arange(count), rig)
+        if "vertices" in inputs:
+            seen = given(inputs, "vertices", count, len(rig.template), 3) - shift
+            meshes, latents = zip(*(model.reconstruct(rotations[each], seen[each]) for each in pieces), strict=True)
+            vertices, latent = torch.cat(meshes), torch.cat(latents)
+        else:
+            latent = (
+                given(inputs, "latent", count, self.width) if "latent" in inputs else torch.zeros(count, self.width)
+            )
+            vertices = torch.cat([model.animate(rotations[each], latent[each]) for each in pieces])
+        outputs = {"vertices": vertices + shift, "faces": rig.faces.clone(), "latent": latent}
+        return {name: tensor.contiguous().numpy() for name, tensor in outputs.items()}
+
+
+def _rotations(inputs: Mapping[str, Any], joints: int) -> Tensor:
+    try:
+        shape = np.shape(inputs["poses"])[1:] or (joints, 3)
+    except (LookupError, TypeError, ValueError):
+        shape = (joints, 3)  # `given` says what is wrong
+    return pose_rotations(given(inputs, "poses", "frames", *shape), joints)

@@ -8,7 +8,7 @@ from sidmill.params.section import Section
 
 class DataParams(Section):
     path: str | None = None  # an .npz; a generated body if unset
-    gap: NonNegativeInt = 10  # frames left unused between stretches for training, validation and test
+    gap: NonNegativeInt = 10  # frames left unused between segments for training, validation and test
     frames: int = Field(default=6000, ge=20, le=20_000)  # of the generated body
     vertices: int = Field(default=2500, ge=200, le=10_000)  # of the generated body, roughly
 
@@ -21,7 +21,7 @@ class ModelParams(Section):
 
 
 class LossParams(Section):
-    """Weights beside the vertex term's 1. Each rises linearly from 0 over its ramp."""
+    """Weights relative to the vertex term. Each rises linearly from 0 over its ramp."""
 
     laplacian: NonNegativeFloat = 1.0
     laplacian_ramp_steps: NonNegativeInt = 500

@@ -11,16 +11,21 @@ from scipy.spatial.transform import Rotation
 from torch import Tensor
 
 from sidmill.engine import Headline, Progress, Watch
-from sidmill.recipes.body_vae.archive import read_capture, write_capture
-from sidmill.recipes.body_vae.capture import FEWEST_FRAMES, ROLES, Capture, Frames, chunks, split
-from sidmill.recipes.body_vae.evaluation import distances, linear_methods, on_device, unskinned
+from sidmill.recipes.body_vae.capture import (
+    MIN_FRAMES,
+    SPLITS,
+    Capture,
+    Frames,
+    chunks,
+    read_capture,
+    split,
+    write_capture,
+)
+from sidmill.recipes.body_vae.evaluation import comparison, distances, linear_methods, on_device, unskinned
 from sidmill.recipes.body_vae.generate import generate
-from sidmill.recipes.body_vae.loss import Laplacian, kl_from_prior, ramp
-from sidmill.recipes.body_vae.network import Model
+from sidmill.recipes.body_vae.network import Laplacian, MeshPredictor, Model, kl_from_prior, ramp
 from sidmill.recipes.body_vae.obj import write_obj
 from sidmill.recipes.body_vae.params import FULL, BodyVaeParams
-from sidmill.recipes.body_vae.picture import comparison
-from sidmill.recipes.body_vae.predictor import MeshPredictor
 from sidmill.recipes.body_vae.skinning import Rig
 from sidmill.recipes.built_in import BuiltIn, Predictor, Tensors
 
@@ -37,8 +42,8 @@ class BodyVae(BuiltIn):
         super().__init__(params, prepared)
         rig = Rig(*(prepared[name] for name in Rig.NAMES))
         self.capture = Capture(rig, prepared["rotations"], prepared["vertices"], prepared["valid"])
-        self.training_stretches = prepared["train"]
-        self.frames = {role: prepared[role][prepared["valid"][prepared[role]]] for role in ROLES}
+        self.training_frames = prepared["train"]
+        self.frames = {name: prepared[name][prepared["valid"][prepared[name]]] for name in SPLITS}
         self.model = Model.build(rig, params.model)
         for name, module in vars(self.model).items():
             self.add_module(name, module)
@@ -48,18 +53,18 @@ class BodyVae(BuiltIn):
     def prepare(cls, params: BodyVaeParams) -> Tensors:
         data = params.data
         capture = read_capture(*cls.inputs(params)) if data.path else generate(data.frames, data.vertices, params.seed)
-        roles = split(capture.valid, data.gap)
-        counts = [int(capture.valid[frames].sum()) for frames in roles.values()]
+        splits = split(capture.valid, data.gap)
+        counts = [int(capture.valid[frames].sum()) for frames in splits.values()]
         tracked = int(capture.valid.sum())
         log.info(
             "Frames of %d vertices: %d for training, %d for validation, %d for test, %d in gaps, %d failed.",
             *(len(capture.rig.template), *counts, tracked - sum(counts), len(capture.valid) - tracked),
         )
         columns = {"rotations": capture.rotations, "vertices": capture.vertices, "valid": capture.valid}
-        return capture.rig.tensors() | columns | roles
+        return capture.rig.tensors() | columns | splits
 
     def data(self) -> Frames:
-        return Frames(self.capture, self.training_stretches)
+        return Frames(self.capture, self.training_frames)
 
     def initialize(self) -> None:
         offsets = unskinned(self.capture, self.frames["train"]).to(self.device)
@@ -71,9 +76,9 @@ class BodyVae(BuiltIn):
         vertices = vertices.mT.contiguous().mT  # in memory as skinning lays out its results
         mean, log_variance = model.encode(skin.offsets(vertices), features)
         latent = mean + torch.randn_like(mean) * (log_variance / 2).exp()
-        miss = (skin.posed(model.decode(latent, features)) - vertices) / model.basis.scale
+        error = (skin.posed(model.decode(latent, features)) - vertices) / model.basis.scale
 
-        vertex, laplacian = 3 * miss.square().mean(), 3 * self.laplacian(miss).square().mean()
+        vertex, laplacian = 3 * error.square().mean(), 3 * self.laplacian(error).square().mean()
         kl = kl_from_prior(mean, log_variance).mean()
         loss = (
             vertex
@@ -91,7 +96,7 @@ class BodyVae(BuiltIn):
 
     def pictures(self, progress: Progress) -> dict[str, np.ndarray]:
         rig = self.model.rig
-        rotations, vertices = on_device(self.capture, _spread(self.frames["validation"], 2))
+        rotations, vertices = on_device(self.capture, _evenly_spaced(self.frames["validation"], 2))
         meshes = self._meshes(rotations, vertices)
         # Undoing the root's rotation turns every body to the viewer.
         upright = {name.replace("-", " "): (mesh @ rotations[:, 0]).cpu().numpy() for name, mesh in meshes.items()}
@@ -117,27 +122,27 @@ class BodyVae(BuiltIn):
         return {"poses": Rotation.from_matrix(matrices).as_rotvec().astype(np.float32)[None]}
 
     def export(self, folder: Path) -> None:
-        frames, faces = _spread(self.frames["test"], 3), self.model.rig.faces.cpu().numpy()
+        frames, faces = _evenly_spaced(self.frames["test"], 3), self.model.rig.faces.cpu().numpy()
         for name, meshes in self._meshes(*on_device(self.capture, frames)).items():
             for frame, vertices in zip(frames.tolist(), meshes.cpu().numpy(), strict=True):
                 write_obj(folder / f"frame-{frame:06d}-{name}.obj", vertices, faces)
-        write_capture(folder / "example.npz", self.capture, self.capture.valid.nonzero()[: 3 * FEWEST_FRAMES, 0])
+        write_capture(folder / "example.npz", self.capture, self.capture.valid.nonzero()[: 3 * MIN_FRAMES, 0])
 
     def _reconstruction(self, rotations: Tensor, vertices: Tensor) -> Tensor:
         return self.model.reconstruct(rotations, vertices)[0]
 
     def _pose_alone(self, rotations: Tensor, _vertices: Tensor) -> Tensor:
-        return self.model.drive(rotations)
+        return self.model.animate(rotations)
 
     def _meshes(self, rotations: Tensor, vertices: Tensor) -> dict[str, Tensor]:
         return {
             "truth": vertices,
             "reconstruction": self._reconstruction(rotations, vertices),
             "pose-alone": self._pose_alone(rotations, vertices),
-            "skinning-alone": self.model.rig(rotations).bare,
+            "skinning-alone": self.model.rig(rotations).skinned,
         }
 
 
-def _spread(frames: Tensor, count: int) -> Tensor:
+def _evenly_spaced(frames: Tensor, count: int) -> Tensor:
     """At most `count` of `frames`, evenly spaced."""
     return frames[torch.linspace(0, len(frames) - 1, count).long().unique()]

@@ -1,4 +1,4 @@
-"""Linear blend skinning and its inverse."""
+"""Linear blend skinning, its inverse, and the forms in which poses may be given."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sidmill.errors import InputError
+
 # Where opposed bones share a vertex, their blend flattens space and has no inverse. The inverse fades to zero as the
 # determinant falls below this, and is off by a millionth where it is 1.
-FLAT = 1e-3
+SINGULAR_BELOW = 1e-3
 
 
 def rotation_matrices(axis_angle: Tensor) -> Tensor:
@@ -21,23 +23,23 @@ def rotation_matrices(axis_angle: Tensor) -> Tensor:
     return torch.eye(3).to(cross) + half_turns.sinc() * cross + (half_turns / 2).sinc() ** 2 / 2 * cross @ cross
 
 
-def turn(matrices: Tensor, vectors: Tensor) -> Tensor:
+def apply_matrices(matrices: Tensor, vectors: Tensor) -> Tensor:
     """(frames, 3, 3, vertices) times (frames, vertices, 3). Vertices go last, where arithmetic is vectorised."""
     x, y, z = vectors.mT.contiguous()[:, None].unbind(2)
     return (matrices[:, :, 0] * x).addcmul_(matrices[:, :, 1], y).addcmul_(matrices[:, :, 2], z).mT
 
 
-class _Turn(torch.autograd.Function):
-    """`turn`, with a gradient for the vectors alone. It spares autograd's sums over the broadcast axis."""
+class _ApplyMatrices(torch.autograd.Function):
+    """`apply_matrices`, with a gradient for the vectors alone. It avoids autograd's sums over the broadcast axis."""
 
     @staticmethod
     def forward(context: Any, matrices: Tensor, vectors: Tensor) -> Tensor:
         context.save_for_backward(matrices)
-        return turn(matrices, vectors)
+        return apply_matrices(matrices, vectors)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[None, Tensor]:
-        return None, turn(context.saved_tensors[0].transpose(1, 2), gradients[0])
+        return None, apply_matrices(context.saved_tensors[0].transpose(1, 2), gradients[0])
 
 
 @dataclass(frozen=True)
@@ -45,10 +47,10 @@ class Skin:
     """A rig in some poses. Offsets are from the template, in the rest pose, and of shape (frames, vertices, 3)."""
 
     matrices: Tensor  # (frames, 3, 3, vertices): each vertex's blend of its joints' rotations
-    bare: Tensor  # (frames, vertices, 3): the skinned template
+    skinned: Tensor  # (frames, vertices, 3): the template in these poses
 
     def posed(self, offsets: Tensor) -> Tensor:
-        return self.bare + _Turn.apply(self.matrices, offsets)
+        return self.skinned + _ApplyMatrices.apply(self.matrices, offsets)
 
     def offsets(self, posed: Tensor) -> Tensor:
         """The inverse of `posed`."""
@@ -60,7 +62,10 @@ class Skin:
         ]
         determinant = a * cofactors[0] + b * cofactors[3] + c * cofactors[6]
         adjugate = torch.stack(cofactors, 1).unflatten(1, (3, 3))
-        return turn(adjugate, posed - self.bare) * (determinant / (determinant**2 + FLAT**2))[..., None]
+        return (
+            apply_matrices(adjugate, posed - self.skinned)
+            * (determinant / (determinant**2 + SINGULAR_BELOW**2))[..., None]
+        )
 
 
 class Rig(nn.Module):
@@ -94,4 +99,21 @@ class Rig(nn.Module):
                 chain[joint] = chain[parent] @ chain[joint]
             blend = torch.stack(chain, -1)[:, :3].contiguous() @ self.weights.T  # (frames, 3, 4, vertices)
         matrices = blend[:, :, :3]
-        return Skin(matrices, blend[:, :, 3].mT + turn(matrices, self.template[None]))
+        return Skin(matrices, blend[:, :, 3].mT + apply_matrices(matrices, self.template[None]))
+
+
+def pose_rotations(poses: Tensor, joints: int, valid: Tensor | None = None) -> Tensor:
+    """Axis-angle vectors or matrices, flattened or not, as (frames, joints, 3, 3). Checks the `valid` frames only."""
+    if poses.shape[1:] in ((joints, 3), (joints * 3,)):
+        return rotation_matrices(poses.reshape(-1, joints, 3))
+    if poses.shape[1:] not in ((joints, 3, 3), (joints, 9), (joints * 9,)):
+        raise InputError(
+            f'"poses" has shape {tuple(poses.shape)}, but the rig has {joints} joints, the root among them. '
+            f"Give axis-angle vectors, (frames, {joints}, 3), or rotation matrices, (frames, {joints}, 3, 3)."
+        )
+    matrices = poses.reshape(-1, joints, 3, 3)
+    wrong = ((matrices @ matrices.mT - torch.eye(3)).abs().amax((2, 3)) > 0.01) | (matrices.det() < 0)
+    if len(faults := (wrong if valid is None else wrong & valid[:, None]).nonzero()):
+        frame, joint = faults[0].tolist()
+        raise InputError(f'"poses", frame {frame}, joint {joint}: not a rotation. Remove any scaling or mirroring.')
+    return matrices

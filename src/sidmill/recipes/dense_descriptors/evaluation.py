@@ -1,27 +1,41 @@
-"""Mean matching accuracy: the share of a pair's matches that are right, averaged over the pairs."""
+"""Mean matching accuracy, the share of a pair's matches that are right, for the model and its baselines."""
 
 import cmath
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from sidmill.recipes.dense_descriptors.geometry import lattice, project
+from sidmill.recipes.dense_descriptors.data import Scene
 from sidmill.recipes.dense_descriptors.matching import (
     Describe,
     Features,
     Matches,
+    Sift,
     find_view,
     match,
     mutual_nearest,
     refine,
+    sift,
 )
 from sidmill.recipes.dense_descriptors.network import unit
 from sidmill.recipes.dense_descriptors.params import MatchParams
-from sidmill.recipes.dense_descriptors.patches import raw_patches
-from sidmill.recipes.dense_descriptors.reading import Scene
-from sidmill.recipes.dense_descriptors.sift import Sift, sift
+from sidmill.recipes.dense_descriptors.warps import pixel_grid, project, resize, sample
+from sidmill.recipes.pictures import figure, pixels
+
+SAMPLES = 11  # along a side
+SPACING = 1.5  # pixels between them; chosen on warps of held-out photographs
+
+
+def raw_patches(image: Tensor, points: Tensor) -> Tensor:
+    """The pixels around each point, with zero mean and unit length: products are normalised cross-correlations."""
+    small, homography = resize(image, 1 / SPACING)
+    around = project(homography, points)[:, None] + (pixel_grid(SAMPLES, SAMPLES) - SAMPLES // 2).to(points)
+    patches = sample(small[None, None], around.reshape(1, -1, 2)).reshape(len(points), SAMPLES**2)
+    return unit(patches - patches.mean(1, keepdim=True))
+
 
 RADII = (1, 3, 5)
 
@@ -39,7 +53,7 @@ class Pair:
     def true_view(self) -> complex:
         """The rotation and zoom of the homography at the centre of the first image."""
         centre = torch.tensor(self.first.image.shape[::-1]) / 2
-        origin, right, down, _ = torch.view_as_complex(project(self.homography, centre + lattice(2, 2))).tolist()
+        origin, right, down, _ = torch.view_as_complex(project(self.homography, centre + pixel_grid(2, 2))).tolist()
         across, along = right - origin, down - origin
         return cmath.rect(abs((across.conjugate() * along).imag) ** 0.5, cmath.phase(across - 1j * along))
 
@@ -89,3 +103,27 @@ def by_method(pair: Pair, model: Describe, untrained: Describe, params: MatchPar
 
     sifts = {"sift": sift_matches(*pair.sifts), "root_sift": sift_matches(*pair.sifts, power=0.5)}
     return staged("model", model) | staged("untrained", untrained) | staged("raw_patches", raw_patches) | sifts
+
+
+LINES = 40
+
+
+def draw_matches(pair: Pair, matches: Matches) -> np.ndarray:
+    right = (errors(matches, pair.homography) <= 3).cpu().numpy()
+    colours = np.where(right, "lime", "red")
+    first, second = pair.first.image.cpu().numpy(), pair.second.image.cpu().numpy()
+    offset = round(1.03 * first.shape[1])
+    canvas = np.ones((max(len(first), len(second)), offset + second.shape[1]), np.float32)
+    canvas[: len(first), : first.shape[1]], canvas[: len(second), offset:] = first, second
+    ends = np.stack([matches.first.cpu().numpy(), matches.second.cpu().numpy() + np.array([offset, 0])])
+
+    drawn = figure(10, 5.2)
+    axes = drawn.subplots()
+    axes.imshow(canvas, cmap="gray", vmin=0, vmax=1)
+    for points in ends:
+        axes.scatter(points[:, 0], points[:, 1], s=4, c=colours, linewidths=0)
+    for index in np.linspace(0, len(right) - 1, min(LINES, len(right))).astype(int):  # from the best to the worst
+        axes.plot(*ends[:, index].T, color=colours[index], linewidth=0.5)
+    axes.set_title(f"{right.sum():,} of {len(right):,} mutual nearest matches are within 3 pixels")
+    axes.set_axis_off()
+    return pixels(drawn)

@@ -11,17 +11,12 @@ from torch import Tensor
 
 from sidmill.engine import Headline, Progress, Watch
 from sidmill.recipes.built_in import BuiltIn, Predictor, Tensors
-from sidmill.recipes.dense_descriptors.evaluation import Pair, accuracy, by_method, pairs
-from sidmill.recipes.dense_descriptors.geometry import fit
-from sidmill.recipes.dense_descriptors.loss import RankingLoss
-from sidmill.recipes.dense_descriptors.matching import Matches, match, refine
-from sidmill.recipes.dense_descriptors.network import ConvMixer
+from sidmill.recipes.dense_descriptors.data import scenes, split
+from sidmill.recipes.dense_descriptors.evaluation import Pair, accuracy, by_method, draw_matches, pairs
+from sidmill.recipes.dense_descriptors.matching import Matches, match, predict, refine
+from sidmill.recipes.dense_descriptors.network import ConvMixer, RankingLoss, pyramid_loss
 from sidmill.recipes.dense_descriptors.params import PRESETS, DenseDescriptorParams
-from sidmill.recipes.dense_descriptors.picture import draw_matches
-from sidmill.recipes.dense_descriptors.predictor import predict
-from sidmill.recipes.dense_descriptors.pyramid import pyramid_loss
-from sidmill.recipes.dense_descriptors.splitting import scenes, split
-from sidmill.recipes.dense_descriptors.warps import Crops
+from sidmill.recipes.dense_descriptors.warps import Crops, fit
 
 BASELINES = ("raw_patches", "untrained", "sift", "root_sift")
 MAX_VOLUME = 2**22  # correlations in one subgraph of the pyramid loss, unless a single pair has more

@@ -1,4 +1,8 @@
-"""Bidding episodes, logged or played, and their score."""
+"""Bidding episodes as AuctionNet logs them, their score, and the return that the planner is conditioned on.
+
+The return is how well an episode did for its circumstances, from 0 to 1. A raw score says more about the budget and
+the market than about the bidder: asked for a high one, a planner predicts a cheap market rather than better bids.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
@@ -6,6 +10,17 @@ from typing import Self
 
 import torch
 from torch import Tensor
+
+# Each mean is over steps of that step's mean per impression: all earlier steps, or the last three ("recent").
+STATE = (
+    *("time_left", "budget_left", "mean_bid", "recent_bid"),
+    *("mean_price", "mean_value", "mean_conversion_rate", "mean_win_rate"),
+    *("recent_price", "recent_value", "recent_conversion_rate", "recent_win_rate"),
+    *("value", "traffic", "recent_traffic", "total_traffic"),
+)
+BUDGET_LEFT, RECENT_PRICE, VALUE, TRAFFIC = map(STATE.index, ("budget_left", "recent_price", "value", "traffic"))
+BIDS = [STATE.index("mean_bid"), STATE.index("recent_bid")]
+
 
 # The states so far (episodes, steps, 16), the budgets and the target CPAs → each episode's next multiplier.
 Policy = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -55,3 +70,38 @@ class Episodes(Batch):
 def score(conversions: Tensor, cost: Tensor, target_cpa: Tensor) -> Tensor:
     """Conversions × min(1, (target CPA / real CPA)²)."""
     return conversions * (target_cpa * conversions / cost.clamp_min(1e-9)).clamp_max(1) ** 2
+
+
+RIDGE = 3.0
+
+
+def returns(episodes: Episodes, log: Episodes) -> Tensor:
+    """The share of the `log` that each episode beats, after regressing out the budget, target and market."""
+    known, asked = _covariates(log), _covariates(episodes)
+    centre, spread = known.mean(0), known.std(0, correction=0).clamp_min(1e-3)
+    known, asked = (_with_products((each - centre) / spread) for each in (known, asked))
+    known, asked = known - known.mean(0), asked - known.mean(0)
+    gram = known.T @ known + RIDGE * torch.eye(known.shape[1])
+    weights = torch.linalg.solve(gram, known.T @ _relative_score(log))
+    ranked, own = (_relative_score(log) - known @ weights).sort().values, _relative_score(episodes) - asked @ weights
+    return (torch.searchsorted(ranked, own) + torch.searchsorted(ranked, own, right=True)).float() / (2 * len(log))
+
+
+def _relative_score(episodes: Episodes) -> Tensor:
+    """The score by expected conversions, relative to that of spending the whole budget at the target CPA."""
+    expected = score(episodes.expected_conversions, episodes.cost, episodes.target_cpa)
+    return (expected * episodes.target_cpa / episodes.budget).double()
+
+
+def _covariates(episodes: Episodes) -> Tensor:
+    states = episodes.states[:, 1:].double().abs() + 1e-12  # the first state has seen no price
+    traffic, value_for_price = states[..., TRAFFIC], states[..., VALUE] / states[..., RECENT_PRICE]
+    # Most of a budget goes to the best hours, which the fourth power stands for.
+    means = [(value_for_price**power * traffic).sum(1) / traffic.sum(1) for power in (1, 4)]
+    supply = (traffic * states[..., RECENT_PRICE]).sum(1)
+    return torch.stack([episodes.budget / supply, episodes.target_cpa, *means], 1).log()
+
+
+def _with_products(columns: Tensor) -> Tensor:
+    first, second = torch.triu_indices(columns.shape[1], columns.shape[1])
+    return torch.cat([columns, columns[:, first] * columns[:, second]], 1)

@@ -1,4 +1,4 @@
-"""A second-price ad market in the likeness of AuctionNet, played for many days at once.
+"""A second-price ad market like AuctionNet's, played for many days at once, and the fixed policies that bid in it.
 
 An impression has a value, its chance of converting, and a price, the least bid that wins it. Within a step the two
 are jointly log-normal. A step has thousands of impressions, so its wins and cost are taken at their expectations,
@@ -6,27 +6,30 @@ which have a closed form. Conversions are drawn. The other bidders are in the pr
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.special import ndtr
 
-from sidmill.recipes.diffusion_planner.episodes import Batch, Episodes, Policy
-from sidmill.recipes.diffusion_planner.layout import STATE, STEPS
+from sidmill.recipes.diffusion_planner.episodes import BUDGET_LEFT, STATE, Batch, Episodes, Policy
+from sidmill.recipes.diffusion_planner.params import STEPS
 
 VALUE_SPREAD, PRICE_SPREAD, CORRELATION = 0.5, 0.3, 0.45  # of the logarithms, among a step's impressions
 CATEGORIES = 6
-MOST_CONVERSIONS = 2048  # the largest budget buys about half as many on the cheapest days
+MAX_CONVERSIONS = 2048  # the largest budget buys about half as many on the cheapest days
 
 _HOURS = (torch.arange(STEPS) + 0.5) * 24 / STEPS
-_RUSH = 0.1 + sum(size * torch.exp(-(((_HOURS - hour) / 3) ** 2)) for hour, size in ((-2, 0.6), (10, 1), (20, 0.8)))
-USUAL_TRAFFIC = _RUSH / torch.as_tensor(_RUSH).sum()  # each step's share of an average day
+_DAILY_CURVE = 0.1 + sum(
+    size * torch.exp(-(((_HOURS - hour) / 3) ** 2)) for hour, size in ((-2, 0.6), (10, 1), (20, 0.8))
+)
+USUAL_TRAFFIC = _DAILY_CURVE / torch.as_tensor(_DAILY_CURVE).sum()  # each step's share of an average day
 
 
 @dataclass(frozen=True)
 class Days(Batch):
-    """All that a bidder cannot change. Every policy that plays a day meets the same market and the same luck."""
+    """All that a bidder cannot change. Every policy that plays a day meets the same market and random draws."""
 
     budget: Tensor
     target_cpa: Tensor
@@ -53,7 +56,7 @@ def draw_days(count: int) -> Days:
         traffic=(500_000 * USUAL_TRAFFIC * varied(0.15, 0.15, 0.15)).round(),
         value=0.0045 * torch.exp(0.45 * torch.cos(turn - best_time)) * varied(0.15, 0.1, 0.01),
         price=0.1 * torch.exp(0.25 * torch.sin(turn + 0.5)) * varied(0.1, 0.08, 0.04),
-        arrivals=torch.empty(count, MOST_CONVERSIONS).exponential_().cumsum(1),
+        arrivals=torch.empty(count, MAX_CONVERSIONS).exponential_().cumsum(1),
     )
 
 
@@ -105,3 +108,64 @@ def play(days: Days, policy: Policy) -> Episodes:
         past[step] = torch.stack([actions[:, step] * value, price, value, rate, reached * wins])
     length, spent = torch.full((count,), STEPS), days.budget - left
     return Episodes(states, actions, live, length, days.budget, days.target_cpa, spent, conversions, expected)
+
+
+# Policies that learn nothing: those that write the generated log, and the tuned baselines.
+
+USUAL_CPA = 9.0
+_EVEN_SPEND = USUAL_TRAFFIC.cumsum(0) - USUAL_TRAFFIC  # the budget's share spent before each step, at an even pace
+
+
+def pacer(settings: Tensor) -> Policy:
+    """A PID controller of the log multiplier, on how far spending lags behind the usual traffic.
+
+    `settings` has five columns, and one row or one for each episode: the first multiplier, the power to which it
+    follows the target CPA, and the three gains. With no gains, it is a fixed multiplier.
+    """
+    start, follows, proportional, integral, derivative = settings.T
+
+    def policy(states: Tensor, budget: Tensor, target_cpa: Tensor) -> Tensor:
+        lag = _EVEN_SPEND[: states.shape[1]] - (1 - states[..., BUDGET_LEFT])
+        change = lag[:, -1] - lag[:, max(0, lag.shape[1] - 2)]
+        push = proportional * lag[:, -1] + integral * lag.sum(1) + derivative * change
+        return start * (target_cpa / USUAL_CPA) ** follows * push.clamp(-1.5, 1.5).exp()
+
+    return policy
+
+
+def logging_policies(count: int) -> Policy:
+    """A bidder of random skill for each episode: a third never look at their spending, and most are noisy."""
+    start = USUAL_CPA * torch.exp(0.3 * torch.randn(count))
+    gains = torch.tensor([3.0, 0.2, 3.0]) * torch.rand(count, 3) * (torch.rand(count, 1) > 1 / 3)
+    steady = pacer(torch.column_stack([start, torch.ones(count), gains]))
+    jitter = torch.exp(torch.rand(count, 1) * (0.3 * drift(count) + 0.1 * torch.randn(count, STEPS)))
+    return lambda states, budget, target_cpa: steady(states, budget, target_cpa) * jitter[:, states.shape[1] - 1]
+
+
+def best_fixed(days: Days) -> Tensor:
+    return _best(days, torch.linspace(4, 16, 49).tolist(), (0, 0.5, 1), (0,), (0,), (0,))
+
+
+def best_pacer(days: Days) -> Tensor:
+    return _best(days, (7, 8, 9, 10), (0, 0.5), (0.25, 0.5, 1, 2, 4), (0, 0.03, 0.1), (0, 2, 4, 8))
+
+
+def hindsight_scores(days: Days) -> Tensor:
+    """Each day's score with the fixed multiplier that was best for that very day, which no bidder can know."""
+    return _scores(days, _grid(torch.logspace(0.4, 1.5, 128).tolist(), (0,), (0,), (0,), (0,))).amax(1)
+
+
+def _best(days: Days, *choices: Sequence[float]) -> Tensor:
+    grid = _grid(*choices)
+    return grid[_scores(days, grid).mean(0).argmax(), None]
+
+
+def _grid(*choices: Sequence[float]) -> Tensor:
+    return torch.cartesian_prod(*(torch.tensor(values, dtype=torch.float32) for values in choices))
+
+
+def _scores(days: Days, grid: Tensor) -> Tensor:
+    """(days, settings), played a few days at a time to bound the memory."""
+    parts = (days[start : start + 8] for start in range(0, len(days), 8))
+    scores = [play(part.repeated(len(grid)), pacer(grid.repeat(len(part), 1))).scores() for part in parts]
+    return torch.cat(scores).view(len(days), len(grid))

@@ -6,7 +6,9 @@ from pydantic import Field, model_validator
 
 from sidmill.params.run import EmaParams, RunParams, TrainParams
 from sidmill.params.section import Encoding, Section
-from sidmill.recipes.diffusion_planner.layout import MAX_EPISODES, STEPS
+
+STEPS = 48  # in a day
+MAX_EPISODES = 100_000
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Multiple = Annotated[int, Field(ge=1, le=16)]

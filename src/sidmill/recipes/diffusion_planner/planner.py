@@ -2,25 +2,150 @@
 
 A window is (windows, history + horizon, 16) scaled states. Its first `history` are known, and the last of those is the
 current one. The U-Net works on each state's difference from the current one, so it need not learn to copy.
+Sequences are (windows, steps, channels) throughout.
 """
 
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sidmill.recipes.diffusion_planner.diffusion import cosine_schedule, noised, sample
-from sidmill.recipes.diffusion_planner.episodes import Episodes
-from sidmill.recipes.diffusion_planner.layout import BIDS, STATE
-from sidmill.recipes.diffusion_planner.networks import UNet, mlp
+from sidmill.recipes.diffusion_planner.episodes import BIDS, STATE, Episodes
 from sidmill.recipes.diffusion_planner.params import ModelParams, PlanParams
-from sidmill.recipes.diffusion_planner.scales import Scale
+
+# Noisy sequences (windows, steps, features) and their noise step → the noise in them, with and without the return.
+Denoiser = Callable[[Tensor, int], tuple[Tensor, Tensor]]
+
+
+def cosine_schedule(steps: int) -> Tensor:
+    """The share of the variance that is still signal after each noise step, ᾱ (Nichol and Dhariwal, 2021)."""
+    curve = torch.cos((torch.linspace(0, 1, steps + 1, dtype=torch.float64) + 0.008) / 1.008 * math.pi / 2) ** 2
+    return (curve[1:] / curve[:-1]).clamp_min(0.001).cumprod(0).float()
+
+
+def noised(clean: Tensor, noise: Tensor, signal: Tensor) -> Tensor:
+    return signal.sqrt() * clean + (1 - signal).sqrt() * noise
+
+
+def sample(denoiser: Denoiser, known: Tensor, start: Tensor, schedule: Tensor, passes: int, guidance: float) -> Tensor:
+    """Turn the noise `start` into sequences that begin with `known`, by evenly spaced, deterministic DDIM steps."""
+
+    def clamped(sequence: Tensor) -> Tensor:
+        return torch.cat([known, sequence[:, known.shape[1] :]], 1)
+
+    visited = [part * len(schedule) // passes - 1 for part in range(passes, 0, -1)]
+    signals = [*schedule[visited], schedule.new_ones(())]
+    sequence = clamped(start)
+    for step, signal, following in zip(visited, signals, signals[1:], strict=False):
+        conditional, unconditional = denoiser(sequence, step)
+        noise = unconditional + guidance * (conditional - unconditional)
+        clean = (sequence - (1 - signal).sqrt() * noise) / signal.sqrt()
+        sequence = clamped(noised(clean, noise, following))
+    return sequence
+
+
+def mlp(inputs: int, width: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Linear(inputs, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, outputs)
+    )
+
+
+class Convolution(nn.Linear):
+    """Over three steps. As one matrix product it is faster than `Conv1d` on sequences this short."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(3 * inputs, outputs)
+
+    def forward(self, sequence: Tensor) -> Tensor:
+        padded = functional.pad(sequence, (0, 0, 1, 1))
+        return super().forward(torch.cat([padded[:, :-2], sequence, padded[:, 2:]], 2))
+
+
+class Block(nn.Module):
+    """It has no normalisation, which would make a plan depend on how much noise it starts from."""
+
+    def __init__(self, width: int, condition: int) -> None:
+        super().__init__()
+        self.first, self.second = Convolution(width, width), Convolution(width, width)
+        self.shift = nn.Linear(condition, width)
+
+    def forward(self, hidden: Tensor, condition: Tensor) -> Tensor:
+        return hidden + self.second(functional.silu(self.first(hidden) + self.shift(condition)[:, None]))
+
+
+class Stage(nn.ModuleList):
+    def __init__(self, width: int, condition: int, blocks: int) -> None:
+        super().__init__(Block(width, condition) for _ in range(blocks))
+
+    def forward(self, hidden: Tensor, condition: Tensor) -> Tensor:
+        for block in self:
+            hidden = block(hidden, condition)
+        return hidden
+
+
+class UNet(nn.Module):
+    """Each level down joins pairs of steps, and each level up splits them again."""
+
+    def __init__(self, steps: int, features: int, widths: Sequence[int], blocks: int, condition: int) -> None:
+        super().__init__()
+        pairs = list(pairwise(widths))
+        self.enter = Convolution(features, widths[0])
+        self.place = nn.Linear(condition, steps * widths[0])  # a position embedding that depends on the condition
+        self.down = nn.ModuleList(Stage(fine, condition, blocks) for fine, _ in pairs)
+        self.join = nn.ModuleList(nn.Linear(2 * fine, coarse) for fine, coarse in pairs)
+        self.middle = Stage(widths[-1], condition, blocks)
+        self.split = nn.ModuleList(nn.Linear(coarse, 2 * fine) for fine, coarse in reversed(pairs))
+        self.up = nn.ModuleList(Stage(fine, condition, blocks) for fine, _ in reversed(pairs))
+        self.leave = nn.Linear(widths[0], features)
+
+    def forward(self, sequence: Tensor, condition: Tensor) -> Tensor:
+        count, steps, _ = sequence.shape
+        hidden, skips = self.enter(sequence) + self.place(condition).view(count, steps, -1), []
+        for stage, join in zip(self.down, self.join, strict=True):
+            skips.append(stage(hidden, condition))
+            hidden = join(skips[-1].reshape(count, hidden.shape[1] // 2, -1))
+        hidden = self.middle(hidden, condition)
+        for split, stage, skip in zip(self.split, self.up, reversed(skips), strict=True):
+            hidden = stage(split(hidden).view_as(skip) + skip, condition)
+        return self.leave(hidden)
+
+
+class Scale(nn.Module):
+    """Standardises each column after asinh, which compresses long tails as a logarithm does and allows zeros."""
+
+    unit: Tensor
+    centre: Tensor
+    spread: Tensor
+
+    def __init__(self, columns: int) -> None:
+        super().__init__()
+        for name in ("unit", "centre", "spread"):
+            self.register_buffer(name, torch.ones(columns))
+
+    def fit(self, rows: Tensor) -> None:
+        size = rows.abs().mean(0)
+        self.unit.copy_(size.where(size > 0, 1))
+        compressed = torch.asinh(rows / self.unit)
+        self.centre.copy_(compressed.mean(0))
+        self.spread.copy_(compressed.std(0, correction=0).clamp_min(0.05))  # a column may be constant
+
+    def forward(self, values: Tensor) -> Tensor:
+        return (torch.asinh(values / self.unit) - self.centre) / self.spread
+
+    def undo(self, scaled: Tensor) -> Tensor:
+        return torch.sinh((scaled * self.spread + self.centre).clamp(-20, 20)) * self.unit
+
 
 PLANS_AT_ONCE = 128
 
 
 class Planner(nn.Module):
     schedule: Tensor
-    emphasis: Tensor
+    loss_weights: Tensor
     largest_action: Tensor
 
     def __init__(self, model: ModelParams, plan: PlanParams) -> None:
@@ -29,7 +154,7 @@ class Planner(nn.Module):
         self.state_scale, self.campaign_scale, self.action_scale = Scale(len(STATE)), Scale(2), Scale(1)
         self.register_buffer("largest_action", torch.zeros(()))
         self.register_buffer("schedule", cosine_schedule(model.noise_steps), persistent=False)
-        self.register_buffer("emphasis", emphasis(model.horizon), persistent=False)
+        self.register_buffer("loss_weights", loss_weights(model.horizon), persistent=False)
         self.context_size = model.history * len(STATE) + 2
         self.condition = mlp(self.context_size + 4, 4 * model.width, 2 * model.width)
         widths = [model.width * multiple for multiple in model.levels]
@@ -60,7 +185,7 @@ class Planner(nn.Module):
         signal = self.schedule[step]
         given = [signal.sqrt(), (1 - signal).sqrt(), (4 * returns - 2).nan_to_num(), returns.isnan().float()]
         condition, signal = self.condition(torch.column_stack([context, *given])), signal[:, None, None]
-        # Where there is little signal the answer is nearly the input, so the input goes round the U-Net, not through.
+        # Where there is little signal the answer is nearly the input, so a skip connection bypasses the U-Net.
         known, future = sequence.split([self.history, self.horizon], 1)
         output = self.unet(torch.cat([known, signal.sqrt() * future], 1), condition)
         return noised(output.float(), sequence, signal)
@@ -74,8 +199,8 @@ class Planner(nn.Module):
         returns = returns.masked_fill(torch.rand(count, device=device) < self.model.return_dropout, torch.nan)
         sequence = torch.cat([known, noised(future, noise, signal)], 1)
         errors = (self.noise(sequence, step, self.context(window, campaign), returns)[:, self.history :] - noise) ** 2
-        # A plan's course is settled in the noisiest steps, where the plain error is next to nothing for any network.
-        return (errors * self.emphasis / signal if self.model.weighted_loss else errors).mean()
+        # The noisiest steps decide a plan, but their unweighted error is near 0 for any network.
+        return (errors * self.loss_weights / signal if self.model.weighted_loss else errors).mean()
 
     def action(self, window: Tensor) -> Tensor:
         """Inverse dynamics: the scaled action that leads from the current state to the next."""
@@ -108,9 +233,35 @@ class Planner(nn.Module):
         return now + sample(denoiser, seen - now, start, self.schedule, self.sampling.passes, self.sampling.guidance)
 
 
-def emphasis(horizon: int) -> Tensor:
+def loss_weights(horizon: int) -> Tensor:
     """Weights with a mean of 1. The next state has half, and bids have half of each state, as those set the action."""
     weights = torch.ones(horizon, len(STATE))
     weights[0] *= max(1, horizon - 1)
     weights[:, BIDS] *= len(STATE) / len(BIDS) - 1
     return weights / weights.mean()
+
+
+class Windows:
+    """The training data, one window for each logged bid. Past either end of an episode, the end state is repeated."""
+
+    def __init__(self, log: Episodes, returns: Tensor, planner: Planner) -> None:
+        device = planner.schedule.device
+        given = (each.to(device) for each in (log.states, log.budget, log.target_cpa))
+        self.states, self.campaign = (each.cpu() for each in planner.scaled(*given))
+        self.actions = planner.action_scale(log.actions.to(device)).cpu()
+        self.returns, self.last = returns, log.length - 1
+        self.bids = log.live.nonzero()
+        self.offsets = torch.arange(1 - planner.history, 1 + planner.horizon)
+
+    def __len__(self) -> int:
+        return len(self.bids)
+
+    def batch(self, indices: np.ndarray, rng: np.random.Generator) -> dict[str, Tensor]:
+        episode, step = self.bids[indices].T
+        steps = (step[:, None] + self.offsets).clamp_min(0).minimum(self.last[episode, None])
+        return {
+            "window": self.states[episode[:, None], steps],
+            "campaign": self.campaign[episode],
+            "return": self.returns[episode],
+            "action": self.actions[episode, step],
+        }

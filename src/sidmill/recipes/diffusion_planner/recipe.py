@@ -13,21 +13,16 @@ from sidmill.errors import InputError
 from sidmill.recipes.arrays import given
 from sidmill.recipes.built_in import BuiltIn, Predictor, Tensors
 from sidmill.recipes.diffusion_planner import evaluation
-from sidmill.recipes.diffusion_planner.episodes import Episodes
-from sidmill.recipes.diffusion_planner.layout import STATE, STEPS
+from sidmill.recipes.diffusion_planner.data import split
+from sidmill.recipes.diffusion_planner.episodes import STATE, Episodes, returns
 from sidmill.recipes.diffusion_planner.market import Days, play
-from sidmill.recipes.diffusion_planner.networks import mlp
-from sidmill.recipes.diffusion_planner.params import FULL, PlannerParams
-from sidmill.recipes.diffusion_planner.picture import closed_loop_picture, offline_picture
-from sidmill.recipes.diffusion_planner.planner import Planner
-from sidmill.recipes.diffusion_planner.returns import returns
-from sidmill.recipes.diffusion_planner.splits import split
-from sidmill.recipes.diffusion_planner.windows import Windows
+from sidmill.recipes.diffusion_planner.params import FULL, STEPS, PlannerParams
+from sidmill.recipes.diffusion_planner.planner import Planner, Windows, mlp
 
 
 class DiffusionPlanner(BuiltIn):
     Params = PlannerParams
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"small": {}, "full": FULL}
+    presets: ClassVar = {"small": {}, "full": FULL}
     extra_modules = ("matplotlib",)
 
     def __init__(self, params: PlannerParams, prepared: Tensors) -> None:
@@ -58,29 +53,30 @@ class DiffusionPlanner(BuiltIn):
         return {"loss": (noise + action) / 2 + cloning, "noise": noise, "action": action, "cloning": cloning}
 
     def evaluate(self, progress: Progress) -> dict[str, float]:
-        held_out, cloner = self.validation, evaluation.cloning(self.cloner, self.planner)
+        held_out, cloner = self.validation, self._cloning
         if self.params.data.path:
-            return {
-                "action_error": evaluation.action_error(
-                    held_out, evaluation.imitated(self.planner, held_out, self.log)
-                ),
-                "cloning_error": evaluation.action_error(held_out, evaluation.replayed(held_out, cloner)),
-            }
+            bids = {"action_error": evaluation.replay_planner(self.planner, held_out, self.log)}
+            bids["cloning_error"] = evaluation.replay(held_out, cloner)
+            return {name: evaluation.action_error(held_out, actions) for name, actions in bids.items()}
         (played,) = evaluation.play_returns(self.planner, held_out, [self.params.plan.requested_return])
         return {"score": evaluation.mean_score(played), "cloning_score": evaluation.mean_score(play(held_out, cloner))}
 
     def pictures(self, progress: Progress) -> dict[str, np.ndarray]:
         if self.params.data.path:
             shown = self.validation[:3]
-            return {"bidding": offline_picture(shown, evaluation.imitated(self.planner, shown, self.log))}
-        cloner = evaluation.cloning(self.cloner, self.planner)
-        return {"bidding": closed_loop_picture(self.planner, cloner, self.validation[:32])}
+            bids = evaluation.replay_planner(self.planner, shown, self.log)
+            return {"bidding": evaluation.offline_picture(shown, bids)}
+        return {"bidding": evaluation.closed_loop_picture(self.planner, self._cloning, self.validation[:32])}
 
     def headline(self) -> Headline:
-        cloner = evaluation.cloning(self.cloner, self.planner)
         if self.params.data.path:
-            return evaluation.offline(self.planner, cloner, self.log, self.test)
-        return evaluation.closed_loop(self.planner, cloner, self.validation, self.test)
+            return evaluation.offline(self.planner, self._cloning, self.log, self.test)
+        return evaluation.closed_loop(self.planner, self._cloning, self.validation, self.test)
+
+    def _cloning(self, *given: Tensor) -> Tensor:
+        """The `Policy` of behaviour cloning."""
+        context = self.planner.context(*self.planner.seen(*(each.to(self.device) for each in given)))
+        return self.planner.multiplier(self.cloner(context)[:, 0]).cpu()
 
     def example(self) -> dict[str, np.ndarray]:
         first = self.log[:1]

@@ -1,16 +1,53 @@
-"""An LSTM encodes each agent, graph attention mixes them, and an LSTM decodes the target's future."""
+"""An LSTM encodes each agent, graph attention mixes them, and an LSTM decodes the target's future.
 
+The network works in the target's own frame, in which y is its heading. `predict` takes the user's coordinates.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sidmill.recipes.trajectory.geometry import constant_velocity, heading, to_own, to_world
-from sidmill.recipes.trajectory.layouts import Layout
+from sidmill.errors import InputError
+from sidmill.recipes.arrays import given
 from sidmill.recipes.trajectory.params import ModelParams
+from sidmill.recipes.trajectory.tracks import NEIGHBOURS, Layout
+
+
+def heading(history: Tensor, layout: Layout) -> Tensor:
+    """Unit vectors (window, 2) along the last step. If the agent has just stopped, along its whole history."""
+    ahead = history.new_tensor([0.0, 1.0])
+    if layout.on_road:
+        return ahead.expand(len(history), 2)
+    step = history[:, -1] - history[:, -2] + 0.01 * (history[:, -1] - history[:, 0])
+    length = step.norm(dim=1, keepdim=True)
+    return torch.where(length > 1e-6, step / length.clamp(min=1e-6), ahead)
+
+
+def to_own(vectors: Tensor, forward: Tensor) -> Tensor:
+    """Turn `vectors` (window, ..., 2) so that `forward` (window, 2) becomes (0, 1)."""
+    sine, cosine = forward.view(-1, *[1] * (vectors.ndim - 2), 2).unbind(-1)
+    x, y = vectors.unbind(-1)
+    return torch.stack([x * cosine - y * sine, x * sine + y * cosine], -1)
+
+
+def to_world(vectors: Tensor, forward: Tensor) -> Tensor:
+    return to_own(vectors, forward * forward.new_tensor([-1.0, 1.0]))
+
+
+def constant_velocity(history: Tensor, steps: int, span: int = 1, damping: float = 1.0) -> Tensor:
+    """Go on at the mean velocity of the last `span` steps, times `damping` anew at each step."""
+    velocity = (history[:, -1] - history[:, -1 - span]) / span
+    travelled = (damping ** torch.arange(1, steps + 1, device=history.device)).cumsum(0)
+    return history[:, -1:] + travelled[:, None] * velocity[:, None]
+
 
 BLOCK = 128  # windows predicted at once, which stay in the cache
 SLOPE = 0.2
-FINE = 20  # changes of velocity are about this many times smaller than velocities
+ACCELERATION_GAIN = 20  # changes of velocity are about this many times smaller than velocities
 
 
 class GraphAttention(nn.Module):
@@ -24,12 +61,12 @@ class GraphAttention(nn.Module):
         self.bias = nn.Parameter(torch.zeros(heads * head_width))
 
     def forward(self, nodes: Tensor, edges: Tensor) -> Tensor:
-        """`edges[graph, i, j]` lets node i hear node j. Each row needs an edge, and gives a row of the result."""
+        """`edges[graph, i, j]` lets node i attend to node j. Each row needs an edge, and gives a row of the result."""
         heads, receivers = len(self.sender), edges.shape[1]
         values = self.project(nodes).unflatten(2, (heads, -1))  # graph, node, head, width
-        hearing = (values[:, :receivers] * self.receiver).sum(3)
-        speaking = (values * self.sender).sum(3)
-        scores = functional.leaky_relu(hearing[:, :, None] + speaking[:, None], SLOPE)  # graph, i, j, head
+        receiving = (values[:, :receivers] * self.receiver).sum(3)
+        sending = (values * self.sender).sum(3)
+        scores = functional.leaky_relu(receiving[:, :, None] + sending[:, None], SLOPE)  # graph, i, j, head
         attention = scores.masked_fill(~edges[..., None], -torch.inf).softmax(2)
         return torch.einsum("gijh,gjhw->gihw", attention, values).flatten(2) + self.bias
 
@@ -65,26 +102,28 @@ class Network(nn.Module):
         tracks = to_own((histories if self.graph else histories[:, :1]) - target[:, None, -1:], forward)
         steps = tracks.diff(dim=2) / self.layout.pace
         velocity = steps[:, :, -1].nan_to_num()
-        change = (steps - velocity[:, :, None]).nan_to_num()  # an unseen step counts as one like the last
-        moves = torch.cat([velocity[:, :, None] + change, _squashed(FINE * change)], 3)
+        change = (steps - velocity[:, :, None]).nan_to_num()  # an unseen step is taken to equal the last one
+        moves = torch.cat([velocity[:, :, None] + change, _symlog(ACCELERATION_GAIN * change)], 3)
 
         embedded = functional.leaky_relu(self.embed(moves.flatten(0, 1).transpose(0, 1)), SLOPE)
-        states = _recur(self.encoder, embedded)[-1].unflatten(0, tracks.shape[:2])
+        states = _run_lstm(self.encoder, embedded)[-1].unflatten(0, tracks.shape[:2])
         own = context = states[:, 0]
         if self.graph:
-            context = torch.cat([own, self._mixed(states, tracks[:, :, -1], velocity)], 1)
+            context = torch.cat([own, self._attend(states, tracks[:, :, -1], velocity)], 1)
         context = torch.cat([own, functional.leaky_relu(self.context(context), SLOPE)], 1)
-        decoded = _recur(self.decoder, context.expand(self.layout.future, -1, -1))
+        decoded = _run_lstm(self.decoder, context.expand(self.layout.future, -1, -1))
         residual = self.layout.pace * self.out(decoded).float().cumsum(0).transpose(0, 1)
         return constant_velocity(target, self.layout.future) + to_world(residual, forward)
 
-    def _mixed(self, states: Tensor, places: Tensor, velocity: Tensor) -> Tensor:
-        """What the target hears. The encoder saw only motion, so each node is also told how it stands to the target."""
+    def _attend(self, states: Tensor, places: Tensor, velocity: Tensor) -> Tensor:
+        """The graph layers' output for the target. Nodes also get their position and velocity relative to it."""
         edges = star(~places.isnan().any(2))
         places = places.nan_to_num() / places.new_tensor(self.layout.spacing)
-        closing = velocity - velocity[:, :1]
-        apart = torch.stack([places.norm(dim=2), closing.norm(dim=2)], 2)
-        relation = torch.cat([_squashed(2 * places), _squashed(4 * closing), closing, 3 * (-2 * apart).exp()], 2)
+        relative_velocity = velocity - velocity[:, :1]
+        apart = torch.stack([places.norm(dim=2), relative_velocity.norm(dim=2)], 2)
+        relation = torch.cat(
+            [_symlog(2 * places), _symlog(4 * relative_velocity), relative_velocity, 3 * (-2 * apart).exp()], 2
+        )
         nodes = functional.leaky_relu(self.node(torch.cat([states, relation], 2)), SLOPE)
         for layer in self.graph[:-1]:
             nodes = nodes + functional.leaky_relu(layer(nodes, edges), SLOPE)
@@ -99,12 +138,35 @@ class Network(nn.Module):
         return torch.cat([self(block.to(self.out.weight.device)).cpu() for block in histories.split(BLOCK)])
 
 
-def _recur(lstm: nn.LSTM, inputs: Tensor) -> Tensor:
+def _run_lstm(lstm: nn.LSTM, inputs: Tensor) -> Tensor:
     """Always in float32: under autocast, oneDNN refuses to train an LSTM on some processors."""
     with torch.autocast(inputs.device.type, enabled=False):
         return lstm(inputs.float())[0]
 
 
-def _squashed(values: Tensor) -> Tensor:
+def _symlog(values: Tensor) -> Tensor:
     """Linear near 0 and logarithmic beyond, so that both millimetres and metres can be told apart."""
     return values.sign() * values.abs().log1p()
+
+
+def predict(network: Network, mirror: bool, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    layout = network.layout
+    count = len(given(inputs, "history", "targets", layout.history, 2))
+    if unknown := sorted(set(inputs) - {"history", "neighbours"}):
+        raise InputError(f'The input has "{unknown[0]}", but the model takes only "history" and "neighbours".')
+    agents = np.asarray(inputs["history"], np.float64)[:, None]  # float32 cannot hold map coordinates
+    if inputs.get("neighbours") is not None:
+        given(inputs, "neighbours", count, "agents", layout.history, 2, nan_allowed=True)
+        agents = np.concatenate([agents, _nearest(np.asarray(inputs["neighbours"], np.float64), agents, layout)], 1)
+    origin = agents[:, 0, -1:]
+    path = network.predict(torch.from_numpy(agents - origin[:, None]).float(), mirror)
+    if not path.isfinite().all():
+        raise InputError("The steps in the input are too large to predict from. Give positions in metres.")
+    return {"path": origin + path.numpy()}
+
+
+def _nearest(neighbours: np.ndarray, target: np.ndarray, layout: Layout) -> np.ndarray:
+    """The neighbours that training would have chosen."""
+    distance = np.sqrt((neighbours[:, :, -1] - target[:, :, -1]) ** 2 @ layout.weights)
+    in_reach = np.where((distance < layout.reach)[..., None, None], neighbours, np.nan)
+    return np.take_along_axis(in_reach, distance.argsort(1)[:, :NEIGHBOURS, None, None], 1)

@@ -1,20 +1,221 @@
-"""From a file of tracks, or a folder of them, to recordings."""
+"""From a file of tracks, or a folder of them, to recordings.
 
+Text is read here and not by `catalog.tables`, which needs a header and holds every cell in memory. These files
+often have no header, and the largest has 300 million cells, of which a quarter are wanted.
+"""
+
+import csv
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
-from sidmill.catalog.columns import listed
-from sidmill.catalog.tables import first, readable
+from sidmill.catalog import limits
+from sidmill.catalog.columns import listed, plain, quoted
+from sidmill.catalog.grids import HEADER_WITHIN
+from sidmill.catalog.tables import PARQUET, first, read_table, readable
 from sidmill.errors import InputError
-from sidmill.recipes.trajectory.layouts import Layout
-from sidmill.recipes.trajectory.recordings import Recording
-from sidmill.recipes.trajectory.rows import TABLES, Sheet, read_rows
+from sidmill.recipes.trajectory.tracks import PEDESTRIANS, VEHICLES, Layout, Recording
 
 log = logging.getLogger("sidmill")
+
+
+TABLES = (*PARQUET, ".xlsx")
+MAX_ROWS = 50_000_000
+MAX_COORDINATE = 1e8
+BLOCK_ROWS = 100_000
+PADDING = ' \t\r\n\xa0"'  # around a cell; quotes are left on it where white space separates
+SEPARATORS = (";", "\t", ",", "|", None)  # None is any run of white space
+
+NAMES: dict[Layout, dict[str, tuple[str, ...]]] = {
+    VEHICLES: {
+        "agent": ("Vehicle_ID",),
+        "frame": ("Frame_ID",),
+        "x": ("Local_X",),
+        "y": ("Local_Y",),
+        "time": ("Global_Time",),
+        "location": ("Location",),
+    },
+    PEDESTRIANS: {
+        "agent": ("agent", "agent_id", "ped", "ped_id", "pedestrian", "pedestrian_id", "person_id", "track_id", "id"),
+        "frame": ("frame", "frame_id", "frame_number"),
+        "x": ("x", "pos_x"),
+        "y": ("y", "pos_y"),
+    },
+}
+REQUIRED = ("frame", "agent", "x", "y")
+_KNOWN = {plain(name) for roles in NAMES.values() for names in roles.values() for name in names}
+_NGSIM = {"agent": 0, "frame": 1, "time": 3, "x": 4, "y": 5}
+BY_WIDTH = {
+    4: (PEDESTRIANS, {"frame": 0, "agent": 1, "x": 2, "y": 3}),
+    18: (VEHICLES, _NGSIM),
+    24: (VEHICLES, _NGSIM),
+    25: (VEHICLES, {**_NGSIM, "location": 24}),
+}
+EXPECTED = "ETH/UCY has 4 columns (frame, agent, x, y), and NGSIM has 18, 24 or 25 (Vehicle_ID, Frame_ID, ...)."
+
+
+@dataclass(frozen=True)
+class TrackFile:
+    layout: Layout
+    rows: pl.DataFrame  # number, agent, frame, x, y, and for vehicles perhaps time and location
+    place: Callable[[int], str]  # from a row's number to words such as "line 812"
+
+
+def read_rows(path: Path) -> TrackFile:
+    with readable(path):
+        if path.suffix.lower() in TABLES:
+            return _read_table(path)
+        limits.check_text_size(path, path.stat().st_size)
+        try:
+            with path.open(encoding="utf-8-sig") as text:
+                return _read_text(text, path)
+        except UnicodeError:
+            raise InputError(f"{path}: this is not UTF-8 text. Unpack it, or save it as UTF-8.") from None
+
+
+def _read_table(path: Path) -> TrackFile:
+    table = read_table(path, "utf-8", _KNOWN)
+    limits.check_count(path, table.height, MAX_ROWS, "rows")
+    layout, columns = _layout_from_header(table.columns, path)
+    cells = pl.DataFrame({role: table.column(table.columns[index]) for role, index in columns.items()})
+    blocks = cells.with_row_index("number").iter_slices(BLOCK_ROWS)
+    return TrackFile(layout, pl.concat(_parse_numbers(block, path, table.place) for block in blocks), table.place)
+
+
+def _read_text(text: Iterator[str], path: Path) -> TrackFile:
+    head = list(islice(text, HEADER_WITHIN))
+    start, separator, top = _first_row(head, path)
+    if skipped := [line.strip() for line in head[:start] if plain(line)]:
+        log.warning(f"{path}: skipped {len(skipped)} line(s) above line {start + 1}, from {quoted(skipped[0])}.")
+    if _is_header(top):
+        layout, columns = _layout_from_header(top, path)
+    elif len(top) in BY_WIDTH:
+        layout, columns = BY_WIDTH[len(top)]
+        if layout == PEDESTRIANS and separator == "\t":  # no cell may be empty, so tabs and spaces can mix
+            separator = None
+    else:
+        raise InputError(f"{path}, line {start + 1}: {len(top)} columns and no header. {EXPECTED}")
+
+    place, pick = "line {}".format, itemgetter(*columns.values())
+    rows = _data_rows(_split(chain(head[start:], text), separator), start + 1, top, path)
+    blocks: list[pl.DataFrame] = []
+    while block := [(number, *pick(cells)) for number, cells in islice(rows, BLOCK_ROWS)]:
+        limits.check_count(path, len(blocks) * BLOCK_ROWS + len(block), MAX_ROWS, "rows or more")
+        cells = pl.DataFrame(dict(zip(["number", *columns], zip(*block, strict=True), strict=True)))
+        blocks.append(_parse_numbers(cells, path, place))
+    if not blocks:
+        raise InputError(f"{path}: the file has no rows of data.")
+    return TrackFile(layout, pl.concat(blocks), place)
+
+
+def _split(lines: Iterable[str], separator: str | None) -> Iterator[list[str]]:
+    if separator is None:
+        return map(str.split, lines)
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+
+
+def _first_row(head: Sequence[str], path: Path) -> tuple[int, str | None, list[str]]:
+    """The index, separator and cells of the first line that is a header or a row of numbers."""
+    for index, line in enumerate(head):
+        for separator in SEPARATORS:
+            cells = next(_split([line[:10_000]], separator))
+            while cells and not cells[-1].strip():
+                cells.pop()
+            if _is_header(cells) or _is_data(cells):
+                return index, separator, cells
+    if not any(map(str.strip, head)):
+        raise InputError(f"{path}: the file is empty.")
+    raise InputError(f"{path}: no known header and no row of numbers in the first {HEADER_WITHIN} lines. {EXPECTED}")
+
+
+def _is_header(cells: Sequence[str]) -> bool:
+    return sum(plain(cell) in _KNOWN for cell in cells) >= 2
+
+
+def _is_data(cells: Sequence[str]) -> bool:
+    """Lenient, so that a first row with a bad cell is refused and not taken for a title."""
+    return len(cells) >= 3 and sum(map(_is_number, cells[:3])) >= 2
+
+
+def _is_number(cell: str) -> bool:
+    try:
+        float(cell.replace(",", ""))
+    except ValueError:
+        return False
+    return True
+
+
+def _layout_from_header(header: Sequence[str], path: Path) -> tuple[Layout, dict[str, int]]:
+    """The layout that the header names, and the index of each column that it needs."""
+    cells = list(map(plain, header))
+    found: dict[Layout, dict[str, int]] = {layout: {} for layout in NAMES}
+    for layout, roles in NAMES.items():
+        for role, names in roles.items():
+            if present := [name for name in map(plain, names) if name in cells]:
+                found[layout][role] = cells.index(present[0])
+    layout = max(found, key=lambda each: sum(role in found[each] for role in REQUIRED))
+    for role in REQUIRED:
+        if role not in found[layout]:
+            wanted = NAMES[layout][role][0]
+            raise InputError(f'{path}: no column "{wanted}" among {listed(header)}. Add it, or rename one.')
+    for index in found[layout].values():
+        if cells.count(cells[index]) > 1:
+            raise InputError(f"{path}: column {quoted(header[index])} appears twice. Rename one.")
+    return layout, found[layout]
+
+
+def _data_rows(rows: Iterator[list[str]], start: int, top: list[str], path: Path) -> Iterator[tuple[int, list[str]]]:
+    """Each row of data with its line number. `top` is the first of `rows`, and sets their width."""
+    width, header, number = len(top), top if _is_header(top) else [], start
+    first_cell = header[0] if header else None
+    try:
+        for number, cells in enumerate(rows, start):
+            if len(cells) != width or not cells[0] or cells[0] == first_cell:
+                if not "".join(cells).strip() or cells[:width] == header:
+                    continue
+                if len(cells) < width or "".join(cells[width:]).strip():
+                    wanted = f"line {start} has {width}" if number > start else f"it needs {width}"
+                    raise InputError(
+                        f"{path}, line {number}: {len(cells)} cell(s), but {wanted}. "
+                        "Every row needs every cell, and a number that holds the separator needs quotes."
+                    )
+            yield number, cells
+    except csv.Error:
+        raise InputError(f"{path}, line {number + 1}: a quote never closes. Close or remove it.") from None
+
+
+def _parse_numbers(cells: pl.DataFrame, path: Path, place: Callable[[int], str]) -> pl.DataFrame:
+    texts = {role: cells[role].cast(pl.String).fill_null("").str.strip_chars(PADDING) for role in cells.columns[1:]}
+    # Coordinates have fractions. If none has a point, their commas are decimal marks and not thousands separators.
+    has_point = any(texts[role].str.contains(".", literal=True).any() for role in "xy")
+    columns = {"number": cells["number"]}
+    for role, text in texts.items():
+        if role == "location":
+            columns[role] = text.str.to_lowercase().cast(pl.Categorical)
+            continue
+        whole, digits = role not in ("x", "y"), text
+        if text.str.contains(",", literal=True).any():
+            if has_point or whole:
+                grouped = text.str.contains(r"^-?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$")
+                digits = text.str.replace_all(",", "", literal=True).zip_with(grouped, text)
+            if not has_point:
+                digits = digits.str.replace(",", ".", literal=True)
+        values = digits.cast(pl.Float64, strict=False).fill_null(float("nan"))
+        limit = 2.0**53 if whole else MAX_COORDINATE
+        wrong = values.is_nan() | (values.abs() > limit)
+        if (row := first(wrong | (values != values.floor()) if whole else wrong)) is not None:
+            wanted = "a whole number" if whole else f"a number within ±{limit:,.0f}"
+            fault = f"{role} is {quoted(text[row])}, but must be {wanted}. Correct or remove the row."
+            raise InputError(f"{path}, {place(cells['number'][row])}: {fault}")
+        columns[role] = values.cast(pl.Int64) if whole else values
+    return pl.DataFrame(columns)
+
 
 SUFFIXES = (".txt", ".csv", ".tsv", *TABLES)
 FOOT = 0.3048
@@ -35,12 +236,12 @@ def read_recordings(path: Path) -> tuple[Layout, list[Recording]]:
     layouts: dict[Layout, Path] = {}
     recordings: list[Recording] = []
     for file in _files(path):
-        sheet = read_rows(file)
-        layouts.setdefault(sheet.layout, file)
+        source = read_rows(file)
+        layouts.setdefault(source.layout, file)
         if len(layouts) > 1:
             kinds = " and ".join(f"{each.name} holds {layout.name}" for layout, each in layouts.items())
             raise InputError(f"{path}: {kinds}. Keep each kind in a folder of its own.")
-        recordings += _vehicles(sheet, file) if sheet.layout.on_road else [_pedestrians(sheet, file)]
+        recordings += _vehicles(source, file) if source.layout.on_road else [_pedestrians(source, file)]
     return next(iter(layouts)), recordings
 
 
@@ -61,20 +262,20 @@ def _files(path: Path) -> list[Path]:
     return files
 
 
-def _pedestrians(sheet: Sheet, path: Path) -> Recording:
-    agent, frame, points = _tracks(sheet.rows, sheet, path, "Keep one, or put each recording in a file of its own.")
+def _pedestrians(source: TrackFile, path: Path) -> Recording:
+    agent, frame, points = _tracks(source.rows, source, path, "Keep one, or put each recording in a file of its own.")
     gaps, counts = np.unique(np.diff(frame)[np.diff(agent) == 0], return_counts=True)
     name = path.stem.lower()
     return Recording(SCENES.get(name, name), agent, frame, points, int(gaps[counts.argmax()]) if len(gaps) else 1)
 
 
-def _vehicles(sheet: Sheet, path: Path) -> Iterator[Recording]:
-    located = "location" in sheet.rows.columns
-    places = sheet.rows.partition_by("location", as_dict=True) if located else {("",): sheet.rows}
+def _vehicles(source: TrackFile, path: Path) -> Iterator[Recording]:
+    located = "location" in source.rows.columns
+    places = source.rows.partition_by("location", as_dict=True) if located else {("",): source.rows}
     advice = "Keep one. If they are from two recordings, Location and an unrounded Global_Time must tell them apart."
     for (location,), rows in sorted(places.items()):
         for period in _periods(rows):
-            agent, frame, points = _tracks(period, sheet, path, advice)
+            agent, frame, points = _tracks(period, source, path, advice)
             kept = frame % VEHICLE_STEP == 0
             yield Recording(location or path.stem.lower(), agent[kept], frame[kept], FOOT * points[kept], VEHICLE_STEP)
 
@@ -91,17 +292,19 @@ def _periods(rows: pl.DataFrame) -> Iterator[pl.DataFrame]:
     yield from (period for _, period in sorted(periods.partition_by("period", as_dict=True).items()))
 
 
-def _tracks(rows: pl.DataFrame, sheet: Sheet, path: Path, advice: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _tracks(
+    rows: pl.DataFrame, source: TrackFile, path: Path, advice: str
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Agents, frames and points, in order and with each repeated row once."""
     rows = rows.sort("agent", "frame", "number")
     changes = {name: rows[name].diff().fill_null(1) != 0 for name in ("agent", "frame", "x", "y")}
     repeats = ~(changes["agent"] | changes["frame"])
     if (row := first(repeats & (changes["x"] | changes["y"]))) is not None:
-        earlier, later = map(sheet.place, rows["number"][row - 1 : row + 1])
+        earlier, later = map(source.place, rows["number"][row - 1 : row + 1])
         fault = f"agent {rows['agent'][row]} in frame {rows['frame'][row]} has another position on {earlier}."
         raise InputError(f"{path}, {later}: {fault} {advice}")
     if repeats.any():
-        example = sheet.place(rows["number"].filter(repeats)[0])
+        example = source.place(rows["number"].filter(repeats)[0])
         log.warning(f"{path}: {repeats.sum():,} row(s) repeat an earlier one, such as {example}. Each counts once.")
         rows = rows.filter(~repeats)
     return rows["agent"].to_numpy(), rows["frame"].to_numpy(), rows.select("x", "y").to_numpy()

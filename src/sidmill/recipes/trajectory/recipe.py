@@ -1,11 +1,10 @@
-"""The recipe: what the engine needs in order to train, judge and serve the network."""
+"""The recipe: what the engine needs in order to train, evaluate and serve the network."""
 
 import logging
 from collections import defaultdict
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -13,29 +12,31 @@ from torch import Tensor
 
 from sidmill.engine import Headline, Progress, Watch
 from sidmill.recipes.built_in import BuiltIn, Predictor, Tensors
-from sidmill.recipes.trajectory import baselines
-from sidmill.recipes.trajectory.geometry import constant_velocity
-from sidmill.recipes.trajectory.layouts import LAYOUTS, PEDESTRIANS
-from sidmill.recipes.trajectory.measures import distance_loss, metrics, rms_loss
-from sidmill.recipes.trajectory.network import Network
+from sidmill.recipes.trajectory.evaluation import (
+    Baseline,
+    distance_loss,
+    draw,
+    linear,
+    metrics,
+    rms_loss,
+    tuned_velocity,
+)
+from sidmill.recipes.trajectory.network import Network, constant_velocity, predict
 from sidmill.recipes.trajectory.params import FULL, TrajectoryParams
-from sidmill.recipes.trajectory.picture import draw
-from sidmill.recipes.trajectory.predictor import predict
 from sidmill.recipes.trajectory.reading import read_recordings
-from sidmill.recipes.trajectory.simulator import simulate
-from sidmill.recipes.trajectory.splits import PARTS, split
-from sidmill.recipes.trajectory.windows import Windows, tabulate
+from sidmill.recipes.trajectory.tracks import LAYOUTS, PEDESTRIANS, simulate
+from sidmill.recipes.trajectory.windows import PARTS, Windows, split, tabulate
 
 log = logging.getLogger("sidmill")
 
 # The most windows that are used for each purpose.
-VALIDATED, DRAWN, FITTED, TESTED = 2000, 300, 20_000, 100_000
+MAX_VALIDATION, MAX_DRAWN, MAX_FITTED, MAX_TEST = 2000, 300, 20_000, 100_000
 CUT_AT_ONCE = 4096
 
 
 class Trajectory(BuiltIn):
     Params = TrajectoryParams
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"small": {}, "full": FULL}
+    presets: ClassVar = {"small": {}, "full": FULL}
     watch = {"best-error": Watch("error")}  # noqa: RUF012
     extra_modules = ("matplotlib",)
 
@@ -68,25 +69,25 @@ class Trajectory(BuiltIn):
         return {"loss": self.loss(self.network(batch["histories"]) - batch["future"], self.layout)}
 
     def evaluate(self, progress: Progress) -> dict[str, float]:
-        histories, future = self._sample("validation", VALIDATED)
+        histories, future = self._sample("validation", MAX_VALIDATION)
         figures = metrics(self._predict(histories) - future, self.layout)
         return {"error": figures[self.layout.metric], **figures}
 
     def pictures(self, progress: Progress) -> dict[str, np.ndarray]:
-        histories, future = self._sample("validation", DRAWN)
+        histories, future = self._sample("validation", MAX_DRAWN)
         return {"paths": draw(histories, future, self._predict(histories), self.layout)}
 
     def headline(self) -> Headline:
-        layout, test = self.layout, self.windows["test"].thinned(TESTED)
+        layout, test = self.layout, self.windows["test"].subsample(MAX_TEST)
         if len(test) < len(self.windows["test"]):
             log.info(f"Testing on {len(test):,} of the {len(self.windows['test']):,} test windows, evenly spread.")
-        rivals = self._baselines()
+        baselines = self._baselines()
         errors = defaultdict(list)
         for start in range(0, len(test), CUT_AT_ONCE):
             histories, future = map(torch.from_numpy, test.cut(slice(start, start + CUT_AT_ONCE)))
             errors["model"].append(self._predict(histories) - future)
-            for name, rival in rivals.items():
-                errors[name].append(rival(histories[:, 0]) - future)
+            for name, baseline in baselines.items():
+                errors[name].append(baseline(histories[:, 0]) - future)
 
         figures = {name: metrics(torch.cat(blocks), layout) for name, blocks in errors.items()}
         model = figures.pop("model")
@@ -107,17 +108,17 @@ class Trajectory(BuiltIn):
         return {"history": history[None], "neighbours": history[None, None] + np.array([layout.spacing[0], 0])}
 
     def _sample(self, part: str, limit: int) -> tuple[Tensor, Tensor]:
-        histories, future = self.windows[part].thinned(limit).cut()
+        histories, future = self.windows[part].subsample(limit).cut()
         return torch.from_numpy(histories), torch.from_numpy(future)
 
     def _predict(self, histories: Tensor) -> Tensor:
         return self.network.predict(histories, self.params.augment.mirror)
 
-    def _baselines(self) -> dict[str, baselines.Baseline]:
-        validation, validation_future = self._sample("validation", VALIDATED)
-        train, train_future = self._sample("train", FITTED)
+    def _baselines(self) -> dict[str, Baseline]:
+        validation, validation_future = self._sample("validation", MAX_VALIDATION)
+        train, train_future = self._sample("train", MAX_FITTED)
         return {
             "constant_velocity": partial(constant_velocity, steps=self.layout.future),
-            "tuned_velocity": baselines.tuned_velocity(validation[:, 0], validation_future, self.layout),
-            "linear": baselines.linear(train[:, 0], train_future, self.layout),
+            "tuned_velocity": tuned_velocity(validation[:, 0], validation_future, self.layout),
+            "linear": linear(train[:, 0], train_future, self.layout),
         }

@@ -1,15 +1,22 @@
-"""A bidding log in AuctionNet's layout, as arrays."""
+"""Reading a bidding log in AuctionNet's layout, or generating one, and splitting it."""
 
+import logging
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import polars as pl
+import torch
 
 from sidmill.catalog import limits
 from sidmill.catalog.columns import listed, plain, quoted
 from sidmill.catalog.tables import Table, first, read_table
 from sidmill.errors import InputError
-from sidmill.recipes.diffusion_planner.layout import MAX_EPISODES, STATE, STEPS
+from sidmill.recipes.diffusion_planner.episodes import STATE, Batch, Episodes
+from sidmill.recipes.diffusion_planner.market import draw_days, logging_policies, play
+from sidmill.recipes.diffusion_planner.params import MAX_EPISODES, STEPS, DataParams
+
+log = logging.getLogger("sidmill")
 
 KEYS = ("deliveryPeriodIndex", "advertiserNumber")
 NEEDED = (*KEYS, "budget", "CPAConstraint", "realAllCost", "realAllConversion", "timeStepIndex", "state", "action")
@@ -81,7 +88,7 @@ def _text(table: Table, name: str) -> pl.Series:
     return values.cast(pl.String).fill_null("").str.strip_chars()
 
 
-def _parsed(text: pl.Series) -> np.ndarray:
+def _floats(text: pl.Series) -> np.ndarray:
     """NaN for whatever is not a number within the limit."""
     values = text.cast(pl.Float64, strict=False).to_numpy()
     return np.where(np.abs(values) <= LARGEST, values, np.nan).astype(np.float32)
@@ -89,7 +96,7 @@ def _parsed(text: pl.Series) -> np.ndarray:
 
 def _numbers(table: Table, name: str, positive: bool = False) -> np.ndarray:
     text = _text(table, name)
-    values = _parsed(text)
+    values = _floats(text)
     if (row := first(pl.Series(~(values > 0 if positive else values >= 0)))) is not None:
         wanted = f"a number {'above' if positive else 'from'} 0, up to {LARGEST:g}"
         raise table.error(row, f"{name} is {quoted(text[row])}. It must be {wanted}, written like 1234.5.")
@@ -98,7 +105,7 @@ def _numbers(table: Table, name: str, positive: bool = False) -> np.ndarray:
 
 def _flags(table: Table, name: str) -> np.ndarray:
     text = _text(table, name)
-    values = _parsed(text.str.to_lowercase().replace({"true": "1", "false": "0"}))
+    values = _floats(text.str.to_lowercase().replace({"true": "1", "false": "0"}))
     if (row := first(pl.Series(~np.isin(values, (0, 1))))) is not None:
         raise table.error(row, f"{name} is {quoted(text[row])}. It must be 0 or 1.")
     return values == 1
@@ -137,9 +144,41 @@ def _states(table: Table, name: str) -> np.ndarray:
     if (row := first(sizes != len(STATE))) is not None:
         raise table.error(row, f"{name} has {sizes[row]} values. It needs {len(STATE)}, written like (1.0, 0.5, ...).")
     text = cells.explode(empty_as_null=False)
-    values = _parsed(text)
+    values = _floats(text)
     if (place := first(pl.Series(np.isnan(values)))) is not None:
         row, index = divmod(place, len(STATE))
         fault = f"value {index + 1} of {name} is {quoted(text[place])}."
         raise table.error(row, f"{fault} It must be a number within ±{LARGEST:g}, written like 1234.5.")
     return values.reshape(-1, len(STATE))
+
+
+MIN_BIDS = 5
+
+
+def split(data: DataParams) -> tuple[Episodes, Batch, Batch]:
+    """Training episodes, then validation and test: fresh days of the simulator, or other episodes of the log."""
+    if not data.path:
+        validation, test = draw_days(data.validation), draw_days(data.test)
+        return play(draw_days(data.episodes), logging_policies(data.episodes)), validation, test
+    path = Path(data.path).expanduser()
+    episodes = Episodes(**{name: torch.tensor(array) for name, array in read_log(path, data.encoding).items()})
+    log.info(f"{path}: {len(episodes):,} episode(s), {episodes.length.sum():,} rows, {episodes.live.sum():,} bids.")
+    if len(episodes) < 3:
+        return _by_time(episodes, path)
+    sizes = [min(most, max(1, len(episodes) // 10)) for most in (data.validation, data.test)]
+    rows = torch.randperm(len(episodes)).split([len(episodes) - sum(sizes), *sizes])
+    return episodes[rows[0]], episodes[rows[1]], episodes[rows[2]]
+
+
+def _by_time(episodes: Episodes, path: Path) -> tuple[Episodes, Episodes, Episodes]:
+    bids, steps = episodes.live.sum(1), torch.arange(STEPS)
+    if bids.max() < MIN_BIDS:
+        raise InputError(f"{path}: too little to hold any out. Give 3 episodes, or one of {MIN_BIDS} steps or more.")
+    log.warning(
+        f"{path}: with under 3 episodes, the last two fifths of each are held out. "
+        "That shows that the log loads, but a useful planner needs hundreds of episodes."
+    )
+    trained = (3 * bids // 5).clamp_min(1)
+    validated = (4 * bids // 5).maximum(trained)
+    validation = replace(episodes.until(validated), live=(steps >= trained[:, None]) & (steps < validated[:, None]))
+    return episodes.until(trained), validation, replace(episodes, live=episodes.live & (steps >= validated[:, None]))
