@@ -64,7 +64,7 @@ def main():
                 ).metrics
             if "launcher" in runtime and not killed.exists():
                 raise SystemExit("No Ray worker was killed.")
-            last = checkpoint.survey(next(Path(scratch).glob("*/*/checkpoints")))[0][-1]
+            last = checkpoint.scan(next(Path(scratch).glob("*/*/checkpoints")))[0][-1]
             agreeing = f"{int(last.weights()['agreeing_steps'])} of {last.step}"
         scores = f"{metrics['explained_variance']:.4f} | {metrics['neighbour_recall']:.4f}"
         print(f"| {name} | {scores} | {agreeing} |", flush=True)

@@ -13,7 +13,7 @@ from toy import Line, Noisy, X, Y, files, params
 from sidmill.engine import Recipe, Rows, Watch, train
 from sidmill.engine.checkpoint import WEIGHTS, read_tensors
 from sidmill.engine.data import Plan
-from sidmill.engine.optimizers import rate_factor
+from sidmill.engine.update import rate_factor
 from sidmill.errors import InputError
 
 

@@ -51,7 +51,7 @@ def test_shards_get_the_vectors_and_codes_of_the_whole_catalog(shards, params, r
 
 def test_ray_writes_the_bytes_of_one_process(shards, params, release, tmp_path):
     pytest.importorskip("ray")
-    from sidmill.engine.launchers.ray_cluster import cluster
+    from sidmill.engine.launchers.ray import cluster
 
     on_ray = parse({"encoder.name": params.encoder.name, "runtime": {"launcher": "ray", "workers": 2}})
     with cluster(on_ray.runtime):

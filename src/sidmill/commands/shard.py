@@ -122,7 +122,7 @@ def _check_out(out: Path, targets: set[Path]) -> None:
 
 
 def _on_ray(job: _Job, shards: list[dict[str, str]]) -> Iterator[dict[str, Any]]:
-    from sidmill.engine.launchers.ray_cluster import cluster, uses_gpus
+    from sidmill.engine.launchers.ray import cluster, uses_gpus
 
     runtime = job.params.runtime
     with cluster(runtime):

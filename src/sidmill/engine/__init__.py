@@ -3,6 +3,7 @@
 Names load on first use, so that reading params does not import torch.
 """
 
+# ruff: noqa: F401
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -17,40 +18,20 @@ if TYPE_CHECKING:
     from sidmill.engine.retention import Watch
     from sidmill.engine.run import Result
 
-_HOMES = {
-    "Data": "data",
-    "Headline": "recipe",
-    "Progress": "recipe",
-    "Recipe": "recipe",
-    "Result": "run",
-    "Rows": "data",
-    "Watch": "retention",
-    "gather_over_ranks": "ranks",
-    "prune": "pruning",
-    "rank_share": "ranks",
-    "sum_over_ranks": "ranks",
-    "train": "launch",
+_MODULES = {
+    "data": ("Data", "Rows"),
+    "launch": ("train",),
+    "pruning": ("prune",),
+    "ranks": ("gather_over_ranks", "rank_share", "sum_over_ranks"),
+    "recipe": ("Headline", "Progress", "Recipe"),
+    "retention": ("Watch",),
+    "run": ("Result",),
 }
-
-__all__ = [
-    "Data",
-    "Headline",
-    "Progress",
-    "Recipe",
-    "Result",
-    "Rows",
-    "RunParams",
-    "TrainParams",
-    "Watch",
-    "gather_over_ranks",
-    "prune",
-    "rank_share",
-    "sum_over_ranks",
-    "train",
-]
+_MODULE_OF = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = sorted([*_MODULE_OF, "RunParams", "TrainParams"])
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)

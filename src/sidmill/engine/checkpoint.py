@@ -1,18 +1,25 @@
-"""Checkpoints on disk: folders of safetensors and JSON, written atomically, checksummed, and free of code."""
+"""Checkpoints on disk: folders of safetensors and JSON, written atomically, checksummed, and free of code.
+
+`train.init` starts a run from the weights of another one's checkpoint.
+"""
 
 import hashlib
 import json
 import logging
+import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from sidmill.errors import InputError
+from sidmill.params.run import InitParams
 from sidmill.storage import atomic, check_format, file_hash, fingerprint
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
+
 
 log = logging.getLogger("sidmill")
 
@@ -75,16 +82,16 @@ def read_tensors(path: Path) -> dict[str, "Tensor"]:
     return load_file(path)
 
 
-def write(root: Path, files: Mapping[str, bytes], **facts: Any) -> Checkpoint:
-    """Save `files` as a checkpoint under `root`. `facts` are the other fields of `Checkpoint`."""
-    facts["hashes"] = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-    index = {"format_version": FORMAT_VERSION, "checksum": fingerprint(facts), "checkpoint": facts}
-    folder = root / f"step-{facts['step']:09d}"
+def write(root: Path, files: Mapping[str, bytes], **fields: Any) -> Checkpoint:
+    """Save `files` as a checkpoint under `root`. `fields` are the other fields of `Checkpoint`."""
+    fields["hashes"] = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    index = {"format_version": FORMAT_VERSION, "checksum": fingerprint(fields), "checkpoint": fields}
+    folder = root / f"step-{fields['step']:09d}"
     with atomic(folder) as draft:
         draft.mkdir()
         for name, content in {**files, INDEX: json.dumps(index, indent=2).encode()}.items():
             (draft / name).write_bytes(content)
-    return Checkpoint(folder, **facts)
+    return Checkpoint(folder, **fields)
 
 
 def read(folder: Path) -> Checkpoint:
@@ -100,35 +107,89 @@ def read(folder: Path) -> Checkpoint:
     return Checkpoint(folder, **index["checkpoint"])
 
 
-def survey(root: Path) -> tuple[list[Checkpoint], dict[Path, Damaged]]:
-    """The sound checkpoints under `root`, oldest first, and what is wrong with the others. Changes nothing."""
-    sound, damaged = [], {}
+def scan(root: Path) -> tuple[list[Checkpoint], dict[Path, Damaged]]:
+    """The intact checkpoints under `root`, oldest first, and what is wrong with the others. Changes nothing."""
+    intact, damaged = [], {}
     for folder in root.glob("step-*"):
         try:
             checkpoint = read(folder)
             checkpoint.verify()
-            sound.append(checkpoint)
+            intact.append(checkpoint)
         except Damaged as fault:
             damaged[folder] = fault
-    return sorted(sound, key=lambda checkpoint: checkpoint.step), damaged
+    return sorted(intact, key=lambda checkpoint: checkpoint.step), damaged
 
 
 def recover(root: Path) -> list[Checkpoint]:
-    """The sound checkpoints under `root`, after clearing what a crash left and setting damaged ones aside."""
+    """The intact checkpoints under `root`, after clearing what a crash left and setting damaged ones aside."""
     for leftover in root.glob(".*.partial"):
         shutil.rmtree(leftover)
-    sound, damaged = survey(root)
+    intact, damaged = scan(root)
     for folder, fault in damaged.items():
         aside = folder.with_name(f"damaged-{folder.name}")
         shutil.rmtree(aside, ignore_errors=True)
         folder.rename(aside)
         log.warning("%s is damaged (%s). Going on without it; it is now %s.", folder, fault, aside.name)
-    return sound
+    return intact
 
 
 def remove(folder: Path) -> None:
     """Delete a folder so that a crash part way leaves nothing that looks like a damaged one."""
-    doomed = folder.with_name(f".{folder.name}.removed.partial")
-    shutil.rmtree(doomed, ignore_errors=True)
-    folder.rename(doomed)
-    shutil.rmtree(doomed)
+    hidden = folder.with_name(f".{folder.name}.removed.partial")
+    shutil.rmtree(hidden, ignore_errors=True)
+    folder.rename(hidden)
+    shutil.rmtree(hidden)
+
+
+def initial_weights_path(init: InitParams) -> Path:
+    """The weights file that `init` names."""
+    path = Path(init.path)
+    if path.is_file():
+        return path
+    if (path / INDEX).is_file():
+        intact = [each for each in scan(path.parent)[0] if each.folder.name == path.name]
+    else:
+        intact = scan(path / "checkpoints")[0]
+    if not intact:
+        raise InputError(f"train.init.path: no intact checkpoint in {path}. Name a run folder or a .safetensors file.")
+    chosen = [each for each in intact if init.step in (None, each.step)]
+    if not chosen:
+        steps = ", ".join(str(each.step) for each in intact)
+        raise InputError(f"train.init.step: {path} has no checkpoint at step {init.step}. It has {steps}.")
+    return chosen[-1].weights_path
+
+
+def initial_weights(recipe: "nn.Module", init: InitParams) -> dict[str, "Tensor"]:
+    """The tensors that `init` selects and that fit `recipe`. If it is strict, all that it selects must fit."""
+    from safetensors import SafetensorError
+
+    path, own = initial_weights_path(init), recipe.state_dict()
+    try:
+        stored = read_tensors(path)
+    except SafetensorError:
+        raise InputError(f"train.init.path: {path} is not a safetensors file, the only kind that is read.") from None
+
+    def within(name: str, module: str) -> bool:
+        return name == module or name.startswith(f"{module}.")
+
+    def selected(name: str) -> bool:
+        wanted = not init.modules or any(within(name, module) for module in init.modules)
+        return wanted and not (init.ignore and re.search(init.ignore, name))
+
+    for module in init.modules:
+        if not any(within(name, module) for name in own):
+            known = ", ".join(dict.fromkeys(name.split(".")[0] for name in own))
+            raise InputError(f'train.init.modules: the recipe has no "{module}". It has {known}.')
+    fitting = {}
+    for name in filter(selected, dict.fromkeys([*own, *stored])):
+        here, there = (tuple(side[name].shape) if name in side else "absent" for side in (own, stored))
+        if here == there:
+            fitting[name] = stored[name]
+        elif init.strict:
+            raise InputError(
+                f'train.init: "{name}" is {here} in the recipe but {there} in {path}. '
+                "Leave it out with train.init.ignore, or set train.init.strict=false."
+            )
+    if not fitting:
+        raise InputError(f"train.init: none of the selected tensors in {path} fits the recipe.")
+    return fitting

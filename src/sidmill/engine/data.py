@@ -7,7 +7,7 @@ import sys
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -73,8 +73,12 @@ class Plan:
         return cls(items, steps_per_epoch, steps, math.ceil(steps / steps_per_epoch))
 
 
-# One batch of a step: how many items it has over all ranks, how many are this rank's, and their content.
-Part = tuple[int, int, Any]
+class MicroBatch(NamedTuple):
+    """One of the `train.accumulate` batches of a step."""
+
+    size: int  # over all ranks
+    local_size: int
+    content: Any  # this rank's items, or None to skip the batch
 
 
 class _Steps(Dataset):
@@ -87,7 +91,7 @@ class _Steps(Dataset):
         self.unused_rng = np.random.default_rng(0) if type(data) is Rows else None
         self.epoch, self.order = -1, np.empty(0, dtype=np.int64)
 
-    def __getitem__(self, step: int) -> list[Part]:
+    def __getitem__(self, step: int) -> list[MicroBatch]:
         epoch, position = divmod(step, self.plan.steps_per_epoch)
         if epoch != self.epoch:
             self.epoch, self.order = epoch, self._order(epoch)
@@ -95,13 +99,14 @@ class _Steps(Dataset):
             reseed(self.seed, Stream.LOADER, step * self.world + self.rank)  # for transforms that ignore `rng`
         size = self.train.batch_size
         first = position * size * self.train.accumulate
-        parts = []
+        micro_batches = []
         for start in range(first, min(first + size * self.train.accumulate, len(self.order)), size):
             indices = self.order[start : start + size]
-            mine = indices[self.rank :: self.world].copy()
+            local = indices[self.rank :: self.world].copy()
             rng = self.unused_rng or generator(self.seed, Stream.BATCH, epoch, start, self.rank)
-            parts.append((len(indices), len(mine), self.data.batch(mine, rng) if len(mine) else None))
-        return parts
+            content = self.data.batch(local, rng) if len(local) else None
+            micro_batches.append(MicroBatch(len(indices), len(local), content))
+        return micro_batches
 
     def _order(self, epoch: int) -> np.ndarray:
         order = generator(self.seed, Stream.ORDER, epoch).choice(len(self.data), self.plan.items_per_epoch, False)
@@ -110,7 +115,7 @@ class _Steps(Dataset):
 
 def batches(
     data: Data, params: RunParams, plan: Plan, first: int, device: torch.device
-) -> Generator[list[Part], None, None]:
+) -> Generator[list[MicroBatch], None, None]:
     """The batches of each step from `first` on. They are the same with and without loader processes."""
     steps, remaining = _Steps(data, params, plan), range(first, plan.steps)
     if not params.runtime.loader_workers:
@@ -120,16 +125,12 @@ def batches(
         steps,
         batch_size=None,
         sampler=remaining,
-        collate_fn=_unchanged,
+        collate_fn=list,
         num_workers=params.runtime.loader_workers,
         worker_init_fn=partial(_start_loader, os.getpid()),
         multiprocessing_context="fork" if sys.platform == "linux" else "spawn",  # fork shares memory maps
         pin_memory=device.type == "cuda",
     )
-
-
-def _unchanged(parts: Any) -> Any:
-    return parts
 
 
 def _start_loader(trainer: int, _number: int) -> None:

@@ -1,4 +1,4 @@
-"""`train`: find the run, hold it, and hand it to the launcher that the params name."""
+"""`train`: find the run, lock it, and hand it to the launcher that the params name."""
 
 import logging
 import os
@@ -9,11 +9,10 @@ from typing import Any
 from sidmill.engine import checkpoint
 from sidmill.engine.launchers.processes import join_torchrun, run_locally
 from sidmill.engine.recipe import Recipe
-from sidmill.engine.recorder import apply_retention, following
-from sidmill.engine.run import Description, Result, Run, Undescribed, hold
+from sidmill.engine.run import Description, Result, Run, Undescribed, lock_run
 from sidmill.engine.stopping import GRACE_SECONDS
-from sidmill.engine.tracker import Tracker
-from sidmill.engine.worker import Job, full_disk_explained, work
+from sidmill.engine.tracker import Tracker, running_trackers
+from sidmill.engine.worker import Job, explain_full_disk, run_worker
 from sidmill.errors import InputError
 from sidmill.hardware import choose_device
 from sidmill.params.run import RunParams, RuntimeParams
@@ -39,27 +38,27 @@ def train(
     _check_launcher(params.runtime)
     job = Job(build, Run.of(build, params, Path(work), identity or {}), tuple(trackers))
     if params.runtime.launcher == "torchrun":
-        return join_torchrun(job, _own)
-    return _own(job, lambda: _launch(job))
+        return join_torchrun(job, _train_locked)
+    return _train_locked(job, lambda: _launch(job))
 
 
-def _own(job: Job, launch: Callable[[], None]) -> Result:
-    """Hold the run from start to end, and call `launch` unless it has finished already."""
+def _train_locked(job: Job, launch: Callable[[], None]) -> Result:
+    """Lock the run from start to end, and call `launch` unless it has finished already."""
     run = job.run
-    # The short wait outlasts anyone who is only looking whether the run is live.
-    with full_disk_explained(run), hold(run.folder, "owner", 1):
-        with hold(run.folder, "writer", GRACE_SECONDS):
+    # `is_live` takes the lock for a moment, so wait a second for it.
+    with explain_full_disk(run), lock_run(run.folder, "owner", 1):
+        with lock_run(run.folder, "writer", GRACE_SECONDS):
             checkpoints = checkpoint.recover(run.checkpoints)
             run.stop_request.unlink(missing_ok=True)
-        done = bool(checkpoints) and checkpoints[-1].final and _is_described(run)
+        done = bool(checkpoints) and checkpoints[-1].final and _has_description(run)
         if not done:
             launch()
             checkpoints = checkpoint.recover(run.checkpoints)
         watch = Description.read(run.folder).watch
-        result = run.result(apply_retention(run, checkpoints, watch))
+        result = run.result(run.apply_retention(checkpoints, watch))
         if done:
             run.describe(watch)
-            with following(job.trackers, run, result.history):
+            with running_trackers(job.trackers, run, result.history):
                 log.info("Run %s has finished already.", run.fingerprint)
     for name in [name for name in watch if name not in result.best]:
         log.warning('There is no "%s": no kept evaluation has a finite "%s".', name, watch[name].metric)
@@ -70,7 +69,7 @@ def _own(job: Job, launch: Callable[[], None]) -> Result:
     return result
 
 
-def _is_described(run: Run) -> bool:
+def _has_description(run: Run) -> bool:
     try:
         Description.read(run.folder)
     except Undescribed:
@@ -81,13 +80,13 @@ def _is_described(run: Run) -> bool:
 def _launch(job: Job) -> None:
     runtime = job.run.params.runtime
     if runtime.launcher == "ray":
-        from sidmill.engine.launchers.ray_train import run_on_ray
+        from sidmill.engine.launchers.ray import run_on_ray
 
         run_on_ray(job)
     elif runtime.workers > 1:
         run_locally(job)
     else:
-        work(job, choose_device(job.run.params))
+        run_worker(job, choose_device(job.run.params))
 
 
 def _check_launcher(runtime: RuntimeParams) -> None:

@@ -6,30 +6,33 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 
 from sidmill.engine import ranks
-from sidmill.engine.data import Part
-from sidmill.engine.optimizers import rate_factor
+from sidmill.engine.data import MicroBatch
 from sidmill.engine.recipe import Progress
 from sidmill.engine.recorder import Recorder
 from sidmill.engine.rng import Stream, reseed
 from sidmill.engine.state import State
 from sidmill.engine.stopping import Interrupted
-from sidmill.engine.update import runs_ahead, update
+from sidmill.engine.update import can_defer_sync, rate_factor, update
 from sidmill.errors import InputError
 from sidmill.params.run import RunParams
 
 
 def loop(
-    state: State, steps: Iterable[list[Part]], recorder: Recorder, device: torch.device, must_stop: Callable[[], bool]
+    state: State,
+    steps: Iterable[list[MicroBatch]],
+    recorder: Recorder,
+    device: torch.device,
+    must_stop: Callable[[], bool],
 ) -> None:
-    """Train from `state.step` to the end. A checkpoint always falls between two turns of this loop."""
+    """Train from `state.step` to the end. A checkpoint always falls between two iterations."""
     recipe, plan, params = state.recipe, recorder.plan, recorder.run.params
     train, rank, world = params.train, ranks.rank(), ranks.world_size()
     saved_names = set(recipe.state_dict())
-    halted = torch.zeros((), device=device) if runs_ahead(state, device) else None
+    found_inf = torch.zeros((), device=device) if can_defer_sync(state, device) else None
 
-    for parts in steps:
+    for micro_batches in steps:
         # Ranks must act together, so they first agree on whether to stop and on which batches are empty.
-        stop, *empty = ranks.on_any_rank([must_stop(), *(batch is None for _, _, batch in parts)])
+        stop, *empty = ranks.on_any_rank([must_stop(), *(batch.content is None for batch in micro_batches)])
         if stop or recorder.save_is_overdue():
             recorder.save({}, spare=True)
         if stop:
@@ -43,18 +46,18 @@ def loop(
             reseed(params.seed, Stream.EPOCH, epoch, device.type)
             with torch.no_grad():
                 recipe.start_epoch(progress)
-            ranks.copy_from_leader(recipe.state_dict().values())
+            ranks.broadcast_tensors(recipe.state_dict().values())
 
         reseed(params.seed, Stream.STEP, state.step * world + rank, device.type)
         rate = rate_factor(state.step, train, plan)
-        parts = [part for part, skipped in zip(parts, empty, strict=True) if not skipped]
-        losses = update(state, parts, progress, train, rate, device, halted) if parts else dict
+        kept = [batch for batch, skipped in zip(micro_batches, empty, strict=True) if not skipped]
+        read_losses = update(state, kept, progress, train, rate, device, found_inf) if kept else None
         if world > 1:
-            ranks.copy_from_leader(buffer for name, buffer in recipe.named_buffers() if name in saved_names)
+            ranks.broadcast_tensors(buffer for name, buffer in recipe.named_buffers() if name in saved_names)
         state.step += 1
         if state.ema:
             state.ema.update(state.step)
-        recorder.tally(losses)
+        recorder.count_step(read_losses)
 
         final = state.step == plan.steps
         ends_epoch = final or position + 1 == plan.steps_per_epoch
@@ -69,7 +72,7 @@ def loop(
         among_best = evaluates and _rank_evaluation(state, metrics, params)
         final = final or state.stopped_early
         if ends_epoch or evaluates:
-            recorder.summarize(metrics, ends_epoch, final)
+            recorder.log_status(metrics, ends_epoch, final)
         periodic = _due(state.step, params.checkpoint.every_steps)
         if final or among_best or periodic or (ends_epoch and _due(epoch + 1, params.checkpoint.every_epochs)):
             recorder.save(metrics, final=final)
@@ -85,7 +88,7 @@ def _evaluate(state: State, recorder: Recorder, device: torch.device) -> dict[st
     """Run and record the recipe's evaluation. Returns rank 0's finite metrics."""
     recipe, plan = state.recipe, recorder.plan
     progress = Progress(recorder.epoch, state.step, plan.epochs, plan.steps)
-    modes = [(module, module.training) for module in recipe.modules()]  # a recipe may keep a part in eval mode
+    modes = [(module, module.training) for module in recipe.modules()]  # a recipe may keep a module in eval mode
     reseed(recorder.run.params.seed, Stream.EVALUATE, 0, device.type)  # the same draws each time, so figures compare
     recipe.eval()
     with torch.no_grad(), state.evaluated_weights():
@@ -94,18 +97,18 @@ def _evaluate(state: State, recorder: Recorder, device: torch.device) -> dict[st
             metrics = {name: float(value) for name, value in found.items()}
         except (AttributeError, TypeError, ValueError, RuntimeError):
             raise InputError(f'{type(recipe).__name__}.evaluate must return named numbers: {{"loss": 0.5}}.') from None
-        if recorder.leads:
+        if recorder.is_rank_zero:
             for name, image in recipe.pictures(progress).items():
                 recorder.picture(name, image)
     for module, training in modes:
         module.training = training
-    metrics = ranks.from_leader({name: value for name, value in metrics.items() if math.isfinite(value)})
+    metrics = ranks.broadcast({name: value for name, value in metrics.items() if math.isfinite(value)})
     recorder.record("eval", metrics)
     return metrics
 
 
 def _rank_evaluation(state: State, metrics: Mapping[str, float], params: RunParams) -> bool:
-    """Update the bests and the early-stop counter. Returns whether retention would keep this step as a best."""
+    """Update the best metrics and the early-stop counter. Returns whether this step is among the `keep_best`."""
     among_best, improved = False, []
     for name, watch in state.recipe.watch.items():
         if (cost := watch.cost(metrics)) is not None:
@@ -115,6 +118,5 @@ def _rank_evaluation(state: State, metrics: Mapping[str, float], params: RunPara
             state.best_costs[name] = sorted([*lowest, cost])[: params.checkpoint.keep_best]
     if improved:
         state.stale_evaluations = 0 if any(improved) else state.stale_evaluations + 1
-    spent = params.train.patience is not None and state.stale_evaluations >= params.train.patience
-    state.stopped_early = spent
+    state.stopped_early = params.train.patience is not None and state.stale_evaluations >= params.train.patience
     return among_best

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sidmill.engine import checkpoint
 from sidmill.engine.retention import retained
-from sidmill.engine.run import DESCRIPTION, Busy, Description, Undescribed, hold
+from sidmill.engine.run import DESCRIPTION, Busy, Description, Undescribed, lock_run
 from sidmill.errors import InputError
 
 log = logging.getLogger("sidmill")
@@ -54,8 +54,8 @@ def prune(work: str | Path, *, keep_runs: int = 3, protect: Collection[str] = ()
         folder = path.parent
         with ExitStack() as locks:
             try:
-                locks.enter_context(hold(folder, "owner", 0))
-                locks.enter_context(hold(folder, "writer", 0))
+                locks.enter_context(lock_run(folder, "owner", 0))
+                locks.enter_context(lock_run(folder, "writer", 0))
                 description = Description.read(folder)
             except Busy:
                 live.append(folder.name)
@@ -66,7 +66,7 @@ def prune(work: str | Path, *, keep_runs: int = 3, protect: Collection[str] = ()
             if finished.get(description.recipe, 0) >= keep_runs and folder.name not in protect:
                 found = [_removal(folder, "superseded")]
             else:
-                found, final = _surplus(folder / "checkpoints", description)
+                found, final = _unneeded(folder / "checkpoints", description)
                 finished[description.recipe] = finished.get(description.recipe, 0) + final
             if not dry_run:
                 for removal in found:
@@ -75,15 +75,15 @@ def prune(work: str | Path, *, keep_runs: int = 3, protect: Collection[str] = ()
     return Pruned(removals, live)
 
 
-def _surplus(root: Path, description: Description) -> tuple[list[Removal], bool]:
-    """What a kept run does not need, and whether it has finished. A damaged checkpoint never displaces a sound one."""
-    sound, _ = checkpoint.survey(root)
+def _unneeded(root: Path, description: Description) -> tuple[list[Removal], bool]:
+    """What a kept run does not need, and whether it has finished. Only intact checkpoints count for retention."""
+    intact, _ = checkpoint.scan(root)
     policy = description.checkpoint
-    keep = retained(sound, description.watch.values(), policy.keep_newest, policy.keep_best)
-    found = [_removal(each.folder, "not retained") for each in sound if each.step not in keep]
+    keep = retained(intact, description.watch.values(), policy.keep_newest, policy.keep_best)
+    found = [_removal(each.folder, "not retained") for each in intact if each.step not in keep]
     found += [_removal(path, "damaged") for path in root.glob("damaged-*")]
     found += [_removal(path, "left by a crash") for path in root.glob(".*.partial")]
-    return found, bool(sound) and sound[-1].final
+    return found, bool(intact) and intact[-1].final
 
 
 def _removal(folder: Path, reason: str) -> Removal:

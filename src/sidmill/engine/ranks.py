@@ -1,4 +1,4 @@
-"""What the processes of one run say to each other. With one process, there is nothing to say."""
+"""Collective operations between the processes of one run. With one process, they do nothing."""
 
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -41,7 +41,7 @@ def gather_over_ranks(tensor: Tensor) -> Tensor:
     return torch.cat(parts).to(tensor.device)
 
 
-def from_leader(value: T) -> T:
+def broadcast(value: T) -> T:
     """Rank 0's `value`, on every rank."""
     box = [value]
     if world_size() > 1:
@@ -50,12 +50,12 @@ def from_leader(value: T) -> T:
 
 
 def on_any_rank(flags: list[bool]) -> list[bool]:
-    """For each flag, whether any rank raised it."""
+    """For each flag, whether it is true on any rank."""
     return flags if world_size() == 1 else sum_over_ranks(torch.tensor(flags, dtype=torch.int32)).bool().tolist()
 
 
 @torch.no_grad()
-def copy_from_leader(tensors: Iterable[Tensor]) -> None:
+def broadcast_tensors(tensors: Iterable[Tensor]) -> None:
     """Overwrite `tensors` with rank 0's, in one message per type."""
     if world_size() == 1:
         return

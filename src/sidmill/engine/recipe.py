@@ -55,7 +55,7 @@ class Recipe(nn.Module, ABC):
 
     Params: ClassVar[type[RunParams]] = RunParams
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}  # name → params, chosen by the param `preset`
-    watch: Mapping[str, Watch] = {}  # named bests, such as {"best-loss": Watch("loss")}; the first is the main one
+    watch: Mapping[str, Watch] = {}  # such as {"best-loss": Watch("loss")}; the best checkpoint by each is kept
 
     def __init__(self, params: Any) -> None:
         """Build the modules, on the CPU. The engine then moves the recipe to its device."""
@@ -77,7 +77,7 @@ class Recipe(nn.Module, ABC):
     def evaluate(self, progress: Progress) -> Mapping[str, float | Tensor]:
         """Named metrics. Runs on every rank, in eval mode, without gradients, with the EMA weights if there are any.
 
-        A watched metric that is NaN or absent cannot win a best and does not count towards early stopping.
+        A watched metric that is NaN or absent counts neither for the best checkpoint nor for early stopping.
         Split the work with `rank_share`, `sum_over_ranks` and `gather_over_ranks`, or let every rank do all of it.
         """
         return {}
@@ -96,7 +96,7 @@ class Recipe(nn.Module, ABC):
         """Runs exactly once before each epoch's first step, across resumes too, in the same way as `initialize`."""
 
     def headline(self) -> Headline | None:
-        """The final verdict, computed with the main best's weights. By default, that best's own metric."""
+        """The test result, computed with the best weights by the first watch. By default, that watch's metric."""
         return None
 
     @classmethod

@@ -4,8 +4,7 @@ import logging
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -14,47 +13,17 @@ from tqdm import tqdm
 from sidmill.engine import checkpoint, ranks
 from sidmill.engine.checkpoint import Checkpoint
 from sidmill.engine.data import Plan
-from sidmill.engine.retention import Watch, retained
 from sidmill.engine.run import Record, Run
 from sidmill.engine.state import State
-from sidmill.engine.stopping import Interrupted
-from sidmill.engine.tracker import Outcome, Tracker
+from sidmill.engine.tracker import Tracker
+from sidmill.engine.update import ReadLosses
 from sidmill.errors import InputError
 from sidmill.storage import atomic
 
 log = logging.getLogger("sidmill")
 
 _SECONDS_BETWEEN_LINES = 10  # summaries that come faster are logged at DEBUG
-_MOST_UNREAD = 100  # steps whose losses may still be on the device
-
-
-@contextmanager
-def following(trackers: Sequence[Tracker], run: Run, history: Sequence[Record]) -> Iterator[None]:
-    """Start the trackers, and tell them how the attempt ends."""
-    outcome: Outcome = "failed"
-    started = []
-    try:
-        for tracker in trackers:
-            tracker.start(run, history)
-            started.append(tracker)
-        yield
-        outcome = "finished"
-    except (Interrupted, KeyboardInterrupt):
-        outcome = "interrupted"
-        raise
-    finally:
-        for tracker in started:
-            tracker.finish(outcome)
-
-
-def apply_retention(run: Run, checkpoints: list[Checkpoint], watch: Mapping[str, Watch]) -> list[Checkpoint]:
-    """Delete the checkpoints that the rule does not keep, and return the others."""
-    policy = run.params.checkpoint
-    keep = retained(checkpoints, watch.values(), policy.keep_newest, policy.keep_best)
-    for each in checkpoints:
-        if each.step not in keep:
-            checkpoint.remove(each.folder)
-    return [each for each in checkpoints if each.step in keep]
+_MAX_UNREAD = 100  # steps whose losses may still be on the device
 
 
 class Recorder:
@@ -62,10 +31,10 @@ class Recorder:
         self, run: Run, state: State, plan: Plan, checkpoints: list[Checkpoint], trackers: Sequence[Tracker]
     ) -> None:
         self.run, self.state, self.plan, self.checkpoints, self.trackers = run, state, plan, checkpoints, trackers
-        self.leads = ranks.rank() == 0
-        self.saved_step, self.saved_at, self.said_at = state.step, time.monotonic(), time.monotonic()
-        self.unread: list[Callable[[], Mapping[str, float]]] = []
-        shown = self.leads and run.params.runtime.progress and sys.stderr.isatty()
+        self.is_rank_zero = ranks.rank() == 0
+        self.saved_step, self.saved_at, self.logged_at = state.step, time.monotonic(), time.monotonic()
+        self.unread: list[ReadLosses | None] = []  # one for each step; None if it had no batches
+        shown = self.is_rank_zero and run.params.runtime.progress and sys.stderr.isatty()
         self.bar = tqdm(desc="train", total=plan.steps, initial=state.step, unit="step", leave=False, disable=not shown)
 
     @property
@@ -73,30 +42,31 @@ class Recorder:
         """The epoch of the step just finished."""
         return (self.state.step - 1) // self.plan.steps_per_epoch
 
-    def tally(self, losses: Callable[[], Mapping[str, float]]) -> None:
-        """Count the losses of the step just finished. They are read before anything is recorded or saved."""
-        self.unread.append(losses)
+    def count_step(self, read_losses: ReadLosses | None) -> None:
+        """Note the step just finished. Its losses are read later, before anything is recorded or saved."""
+        self.unread.append(read_losses)
         self.bar.update()
-        if len(self.unread) >= _MOST_UNREAD:
+        if len(self.unread) >= _MAX_UNREAD:
             self._read_losses()
 
     def _read_losses(self) -> None:
-        for step, losses in enumerate(self.unread, self.state.step - len(self.unread)):
+        for step, read_losses in enumerate(self.unread, self.state.step - len(self.unread)):
+            if read_losses is None:
+                continue
             position = step % self.plan.steps_per_epoch
             length = min(self.plan.steps_per_epoch, self.plan.steps - (step - position))
             tenth = max(1, length // 10)
-            stretches = {"record": True, "first": position < tenth, "last": position >= length - tenth}
-            for stretch, within in stretches.items():
-                if within:
-                    tally = self.state.tallies.setdefault(stretch, {})
-                    for name, value in losses().items():
-                        total, count = tally.get(name, (0.0, 0))
-                        tally[name] = [total + value, count + 1]
+            spans = {"record": True, "first": position < tenth, "last": position >= length - tenth}
+            for span in filter(spans.get, spans):
+                sums = self.state.loss_sums.setdefault(span, {})
+                for name, value in read_losses().items():
+                    total, count = sums.get(name, (0.0, 0))
+                    sums[name] = [total + value, count + 1]
         self.unread.clear()
 
     def record_losses(self, rate: float) -> None:
         self._read_losses()
-        if means := self._take("record"):
+        if means := self._pop_means("record"):
             self.bar.set_postfix(epoch=self.epoch + 1, loss=means["loss"], refresh=False)
             self.record("train", {**means, "lr": self.run.params.train.lr * rate} if self.state.optimizer else means)
 
@@ -107,24 +77,24 @@ class Recorder:
             for tracker in self.trackers:
                 tracker.log(record)
 
-    def summarize(self, metrics: Mapping[str, float], ends_epoch: bool, final: bool) -> None:
+    def log_status(self, metrics: Mapping[str, float], ends_epoch: bool, final: bool) -> None:
         """One line: each loss over the epoch's first tenth → its last tenth, then the evaluation."""
-        first, last = (self._take("first"), self._take("last")) if ends_epoch else ({}, {})
-        if not self.leads:
+        first, last = (self._pop_means("first"), self._pop_means("last")) if ends_epoch else ({}, {})
+        if not self.is_rank_zero:
             return
         losses = ", ".join(f"{name} {first[name]:.4g} → {last[name]:.4g}" for name in first if name in last)
         evaluation = ", ".join(f"{name} {value:.4g}" for name, value in metrics.items())
         figures = "; ".join(filter(None, [losses, evaluation and f"evaluation: {evaluation}"]))
         line = f"epoch {self.epoch + 1}/{self.plan.epochs}, step {self.state.step}: {figures or 'no batches'}"
-        if final or time.monotonic() - self.said_at >= _SECONDS_BETWEEN_LINES:
-            self.said_at = time.monotonic()
+        if final or time.monotonic() - self.logged_at >= _SECONDS_BETWEEN_LINES:
+            self.logged_at = time.monotonic()
             with tqdm.external_write_mode(sys.stderr):
                 log.info(line)
         else:
             log.debug(line)
 
-    def _take(self, stretch: str) -> dict[str, float]:
-        return {name: total / count for name, (total, count) in self.state.tallies.pop(stretch, {}).items()}
+    def _pop_means(self, span: str) -> dict[str, float]:
+        return {name: total / count for name, (total, count) in self.state.loss_sums.pop(span, {}).items()}
 
     def picture(self, name: str, image: np.ndarray | torch.Tensor) -> None:
         from PIL import Image
@@ -145,15 +115,15 @@ class Recorder:
 
     def save_is_overdue(self) -> bool:
         seconds = self.run.params.checkpoint.every_seconds
-        return self.leads and seconds is not None and time.monotonic() - self.saved_at >= seconds
+        return self.is_rank_zero and seconds is not None and time.monotonic() - self.saved_at >= seconds
 
     def save(self, metrics: Mapping[str, float], *, spare: bool = False, final: bool = False) -> None:
         self._read_losses()
-        if not self.leads or self.state.step == self.saved_step:
+        if not self.is_rank_zero or self.state.step == self.saved_step:
             return
-        facts = {"step": self.state.step, "epoch": self.epoch, "metrics": metrics, "spare": spare, "final": final}
-        saved = checkpoint.write(self.run.checkpoints, self.state.files(), **facts)
-        self.checkpoints = apply_retention(self.run, [*self.checkpoints, saved], self.state.recipe.watch)
+        fields = {"step": self.state.step, "epoch": self.epoch, "metrics": metrics, "spare": spare, "final": final}
+        saved = checkpoint.write(self.run.checkpoints, self.state.files(), **fields)
+        self.checkpoints = self.run.apply_retention([*self.checkpoints, saved], self.state.recipe.watch)
         for tracker in self.trackers:
             tracker.commit()
         self.saved_step, self.saved_at = self.state.step, time.monotonic()

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+
+from sidmill.engine.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -21,29 +22,14 @@ class Watch:
         return -value if self.higher_is_better else value
 
 
-class Scored(Protocol):
-    @property
-    def step(self) -> int: ...
-    @property
-    def metrics(self) -> Mapping[str, float]: ...
-
-
-class Saved(Scored, Protocol):
-    @property
-    def spare(self) -> bool: ...
-
-
-S = TypeVar("S", bound=Scored)
-
-
-def ranked(candidates: Iterable[S], watch: Watch) -> list[S]:
+def ranked(candidates: Iterable[Checkpoint], watch: Watch) -> list[Checkpoint]:
     """The candidates that have the watched metric, best first. A tie goes to the later step."""
     scored = [candidate for candidate in candidates if watch.cost(candidate.metrics) is not None]
     return sorted(scored, key=lambda candidate: (watch.cost(candidate.metrics), -candidate.step))
 
 
-def retained(checkpoints: Sequence[Saved], watches: Iterable[Watch], keep_newest: int, keep_best: int) -> set[int]:
-    """The steps to keep: the newest `keep_newest`, and the best `keep_best` of each watch, its named best among them.
+def retained(checkpoints: Sequence[Checkpoint], watches: Iterable[Watch], keep_newest: int, keep_best: int) -> set[int]:
+    """The steps to keep: the newest `keep_newest`, and the best `keep_best` of each watch.
 
     A spare checkpoint is one saved by the clock or on a signal. It never displaces a planned one, and goes once a
     planned one follows it, so what a run leaves behind does not depend on timing or on interruptions.

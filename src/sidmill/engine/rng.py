@@ -1,4 +1,4 @@
-"""Randomness as a function of the place in the run.
+"""Random generators, seeded from the run's seed and the current step.
 
 No generator's state is ever saved. Each step and hook starts from its own seed, so neither an evaluation, nor a loader
 process, nor a resume can shift what a later step draws.
@@ -50,7 +50,7 @@ def reseed(seed: int, stream: Stream, index: int = 0, device: str = "cpu") -> No
 
 @contextmanager
 def preserved() -> Iterator[None]:
-    """Give the caller's CPU generators back as they were."""
+    """Restore the global CPU generators on exit."""
     python, numpy, tensors = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
         yield

@@ -1,7 +1,6 @@
 """A run: its name, its folder `<work>/<fingerprint>/`, its lock, and the result that can be read from it."""
 
 import json
-import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -11,21 +10,18 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from sidmill.engine.checkpoint import Checkpoint
-from sidmill.engine.retention import Watch, ranked
-from sidmill.engine.warm_start import source_of
+from sidmill.engine.checkpoint import Checkpoint, initial_weights_path, remove
+from sidmill.engine.retention import Watch, ranked, retained
 from sidmill.errors import SidmillError
 from sidmill.params.run import CheckpointParams, RunParams
 from sidmill.storage import check_format, file_hash, fingerprint, write_json
-
-log = logging.getLogger("sidmill")
 
 FORMAT_VERSION = 1
 DESCRIPTION = "run.json"
 
 
 class Undescribed(SidmillError):
-    """A run's description is lost. Its next attempt writes it again."""
+    """A run's run.json is missing or unreadable. Its next attempt writes it again."""
 
 
 class Busy(SidmillError):
@@ -68,7 +64,7 @@ class Run:
             build = build.func
         recipe = getattr(build, "__name__", type(build).__name__)
         if params.train.init:
-            identity = {**identity, "init": file_hash(source_of(params.train.init))}
+            identity = {**identity, "init": file_hash(initial_weights_path(params.train.init))}
         name = fingerprint([FORMAT_VERSION, recipe, params.decisive(), identity])
         return cls(work.resolve() / name, recipe, params, identity)
 
@@ -112,8 +108,17 @@ class Run:
         }
         write_json(self.folder / DESCRIPTION, description)
 
+    def apply_retention(self, checkpoints: list[Checkpoint], watch: Mapping[str, Watch]) -> list[Checkpoint]:
+        """Delete the checkpoints that the rule does not keep, and return the others."""
+        policy = self.params.checkpoint
+        keep = retained(checkpoints, watch.values(), policy.keep_newest, policy.keep_best)
+        for each in checkpoints:
+            if each.step not in keep:
+                remove(each.folder)
+        return [each for each in checkpoints if each.step in keep]
+
     def result(self, checkpoints: list[Checkpoint]) -> Result:
-        """The result, given the sound checkpoints of the finished run."""
+        """The result, given the intact checkpoints of the finished run."""
         last, watch = checkpoints[-1], Description.read(self.folder).watch
         best = {name: order[0] for name, each in watch.items() if (order := ranked(checkpoints, each))}
         progress = last.progress()
@@ -161,7 +166,7 @@ def pictures_in(folder: Path) -> list[tuple[str, int, Path]]:
 
 
 @contextmanager
-def hold(folder: Path, role: str, patience: float) -> Iterator[None]:
+def lock_run(folder: Path, role: str, timeout: float) -> Iterator[None]:
     """Hold one of a run's two locks. The system frees it if the process dies.
 
     The "owner" is the process that called `train`, and the "writer" is rank 0, which may outlive a killed owner for as
@@ -169,20 +174,17 @@ def hold(folder: Path, role: str, patience: float) -> Iterator[None]:
     """
     path = folder.parent / ".locks" / f"{folder.name}.{role}"
     path.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(path)
     try:
-        lock.acquire(timeout=patience)
+        held = FileLock(path).acquire(timeout=timeout)
     except Timeout:
         raise Busy(f"{folder}: another process is training this run. Wait for it to end, or stop it.") from None
-    try:
+    with held:
         yield
-    finally:
-        lock.release()
 
 
 def is_live(folder: Path) -> bool:
     try:
-        with hold(folder, "owner", 0), hold(folder, "writer", 0):
+        with lock_run(folder, "owner", 0), lock_run(folder, "writer", 0):
             return False
     except Busy:
         return True

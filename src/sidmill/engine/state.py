@@ -4,16 +4,53 @@ The data position, the learning rate, the EMA's counter and every random generat
 """
 
 import json
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
+from torch import nn
 
 from sidmill.engine import checkpoint
 from sidmill.engine.checkpoint import Checkpoint
-from sidmill.engine.ema import Ema
 from sidmill.engine.recipe import Recipe
 from sidmill.engine.run import Record
+from sidmill.params.run import EmaParams
+
+
+class Ema:
+    """An exponential moving average of a recipe's parameters. Buffers are not averaged."""
+
+    def __init__(self, recipe: nn.Module, params: EmaParams) -> None:
+        self.params = params
+        self.live = {name: parameter for name, parameter in recipe.named_parameters() if parameter.requires_grad}
+        self.average = {name: parameter.detach().clone() for name, parameter in self.live.items()}
+
+    @torch.no_grad()
+    def update(self, step: int) -> None:
+        """Take in the weights as they are after `step` steps."""
+        if not self.live:
+            return
+        if step < self.params.start:
+            torch._foreach_copy_(list(self.average.values()), list(self.live.values()))
+        elif step % self.params.every == 0:
+            torch._foreach_lerp_(list(self.average.values()), list(self.live.values()), 1 - self.params.decay)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Put the average in the recipe for a while."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    @torch.no_grad()
+    def _swap(self) -> None:
+        for name, live in self.live.items():
+            held = live.clone()
+            live.copy_(self.average[name])
+            self.average[name].copy_(held)
 
 
 @dataclass
@@ -25,7 +62,7 @@ class State:
     step: int = 0
     history: list[Record] = field(default_factory=list)
     # [sum, count] of each loss since the last "record", and over the epoch's "first" and "last" tenth.
-    tallies: dict[str, dict[str, list[float]]] = field(default_factory=dict)
+    loss_sums: dict[str, dict[str, list[float]]] = field(default_factory=dict)
     best_costs: dict[str, list[float]] = field(default_factory=dict)  # per watch, the lowest so far, in order
     stale_evaluations: int = 0
     stopped_early: bool = False
@@ -41,7 +78,7 @@ class State:
         progress = {
             "format_version": checkpoint.FORMAT_VERSION,
             "scaler": self.scaler.state_dict(),
-            "tallies": self.tallies,
+            "tallies": self.loss_sums,
             "best_costs": self.best_costs,
             "stale_evaluations": self.stale_evaluations,
             "stopped_early": self.stopped_early,
@@ -64,7 +101,7 @@ class State:
         progress = saved.progress()
         self.step = saved.step
         self.history = [Record(*row) for row in progress["history"]]
-        self.tallies, self.best_costs = progress["tallies"], progress["best_costs"]
+        self.loss_sums, self.best_costs = progress["tallies"], progress["best_costs"]
         self.stale_evaluations, self.stopped_early = progress["stale_evaluations"], progress["stopped_early"]
         self.scaler.load_state_dict(progress["scaler"])
         if self.ema:

@@ -13,12 +13,12 @@ GRACE_SECONDS = 120  # how long a process that was asked to stop may take to sav
 
 
 class Interrupted(SidmillError):
-    """Training was asked to stop, saved its state, and did."""
+    """Training saved its state and stopped, because it was asked to."""
 
 
 @contextmanager
-def on_stop_signal(notice: Callable[[], object]) -> Iterator[None]:
-    """Call `notice` on SIGTERM or Ctrl-C instead of dying. A second Ctrl-C does not wait."""
+def on_stop_signal(callback: Callable[[], object]) -> Iterator[None]:
+    """Call `callback` on SIGTERM or Ctrl-C instead of dying. A second Ctrl-C does not wait."""
     if threading.current_thread() is not threading.main_thread():  # only the main thread may handle signals
         yield
         return
@@ -26,7 +26,7 @@ def on_stop_signal(notice: Callable[[], object]) -> Iterator[None]:
     def handle(number: int, _frame: object) -> None:
         if number == signal.SIGINT:
             signal.signal(signal.SIGINT, signal.default_int_handler)
-        notice()
+        callback()
 
     numbers = [n for n in (signal.SIGTERM, signal.SIGINT) if signal.getsignal(n) not in (signal.SIG_IGN, None)]
     before = {number: signal.signal(number, handle) for number in numbers}

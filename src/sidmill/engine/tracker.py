@@ -1,10 +1,12 @@
-"""What the engine tells those who follow a run. The trackers themselves live outside it."""
+"""The interface through which the engine reports a run, such as to TensorBoard or MLflow."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
 from sidmill.engine.run import Record, Run
+from sidmill.engine.stopping import Interrupted
 
 Outcome = Literal["finished", "interrupted", "failed"]
 
@@ -16,7 +18,7 @@ class Tracker:
     """
 
     def start(self, run: Run, history: Sequence[Record]) -> None:
-        """Come into line with `history` and the run's pictures, which are all that has happened so far."""
+        """Synchronise with `history` and the run's pictures, which are complete up to the resumed step."""
 
     def log(self, record: Record) -> None:
         """A new record. A crash before the next `commit` takes it back."""
@@ -29,3 +31,22 @@ class Tracker:
 
     def finish(self, outcome: Outcome) -> None:
         """This attempt is over."""
+
+
+@contextmanager
+def running_trackers(trackers: Sequence[Tracker], run: Run, history: Sequence[Record]) -> Iterator[None]:
+    """Start the trackers, and tell them how the attempt ends."""
+    outcome: Outcome = "failed"
+    started = []
+    try:
+        for tracker in trackers:
+            tracker.start(run, history)
+            started.append(tracker)
+        yield
+        outcome = "finished"
+    except (Interrupted, KeyboardInterrupt):
+        outcome = "interrupted"
+        raise
+    finally:
+        for tracker in started:
+            tracker.finish(outcome)

@@ -1,16 +1,17 @@
-"""One step: forward and backward over its batches, the guard against non-finite values, and the update."""
+"""The optimizer, its learning rate, and one step: forward, backward, the check for NaN, and the update."""
 
 import math
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, reduce
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sidmill.engine import ranks
-from sidmill.engine.data import Part, to_device
+from sidmill.engine.data import MicroBatch, Plan, to_device
 from sidmill.engine.recipe import Progress
 from sidmill.engine.state import State
 from sidmill.errors import InputError
@@ -18,39 +19,92 @@ from sidmill.hardware import autocast
 from sidmill.params.run import TrainParams
 
 
+def build_optimizer(recipe: nn.Module, train: TrainParams, device: torch.device) -> torch.optim.Optimizer | None:
+    """One group of parameters per rate, with that rate as "base_lr". None if there is nothing to optimise."""
+    trainable = {name: parameter for name, parameter in recipe.named_parameters() if parameter.requires_grad}
+    for module in train.module_lr:
+        if not any(f"{name}.".startswith(f"{module}.") for name in trainable):
+            known = ", ".join(dict.fromkeys(name.split(".")[0] for name in trainable)) or "none"
+            raise InputError(f'train.module_lr: the recipe has no trainable "{module}". It has {known}.')
+    by_rate: dict[float, list[nn.Parameter]] = {}
+    for name, parameter in trainable.items():
+        owners = [module for module in train.module_lr if f"{name}.".startswith(f"{module}.")]
+        by_rate.setdefault(train.module_lr[max(owners, key=len)] if owners else train.lr, []).append(parameter)
+    if not by_rate:
+        return None
+
+    groups: list[dict[str, Any]] = [{"params": group, "lr": rate, "base_lr": rate} for rate, group in by_rate.items()]
+    decay, fused = train.weight_decay, all(parameter.is_floating_point() for parameter in trainable.values())
+    match train.optimizer:
+        case "adam":
+            return torch.optim.Adam(groups, betas=train.betas, weight_decay=decay, fused=fused)
+        case "adamw":
+            return torch.optim.AdamW(groups, betas=train.betas, weight_decay=decay, fused=fused)
+        case "sgd":  # the fused kernel fails when a parameter gets its first gradient later than the others
+            return torch.optim.SGD(
+                groups, momentum=train.momentum, weight_decay=decay, fused=fused and not train.momentum
+            )
+        case "adagrad":
+            return torch.optim.Adagrad(groups, weight_decay=decay, fused=fused and device.type == "cpu")
+        case "rmsprop":
+            return torch.optim.RMSprop(groups, momentum=train.momentum, weight_decay=decay)
+
+
+def rate_factor(step: int, train: TrainParams, plan: Plan) -> float:
+    """What the base rates are multiplied by once `step` steps are finished. Having no state, it needs no saving."""
+    step -= step % train.schedule_every
+    warmup = max(train.warmup_steps, round(train.warmup_epochs * plan.steps_per_epoch))
+    rise = min(1.0, (step + 1) / warmup) if warmup else 1.0
+    decayed = max(0, step - warmup) / max(1, plan.steps - warmup)
+    match train.schedule:
+        case "constant":
+            return rise
+        case "linear":
+            return rise * (1 - decayed)
+        case "cosine":
+            return rise * (1 + math.cos(math.pi * decayed)) / 2
+        case "milestones":
+            now = step if train.steps else step // plan.steps_per_epoch
+            return rise * train.milestone_factor ** sum(now >= milestone for milestone in train.milestones)
+
+
+# Gives each loss's mean over a step's items. Calling it may wait for the device.
+ReadLosses = Callable[[], dict[str, float]]
+
+
 class Diverged(InputError):
-    """A loss or gradient is not finite. The same params would only meet it again."""
+    """A loss or gradient is not finite. A retry with the same params would fail again."""
 
 
-def runs_ahead(state: State, device: torch.device) -> bool:
-    """Whether steps can be queued with no wait for the device. A fused optimizer can be told there to do nothing."""
-    stoppable = state.optimizer is None or bool(state.optimizer.defaults.get("fused"))
-    return device.type == "cuda" and stoppable and ranks.world_size() == 1 and not state.scaler.is_enabled()
+def can_defer_sync(state: State, device: torch.device) -> bool:
+    """Whether steps can be queued without waiting for the device. It needs an optimizer that takes `found_inf`."""
+    can_skip = state.optimizer is None or bool(state.optimizer.defaults.get("fused"))
+    return device.type == "cuda" and can_skip and ranks.world_size() == 1 and not state.scaler.is_enabled()
 
 
 def update(
     state: State,
-    parts: list[Part],
+    micro_batches: list[MicroBatch],
     progress: Progress,
     train: TrainParams,
     rate: float,
     device: torch.device,
-    halted: Tensor | None = None,
-) -> Callable[[], dict[str, float]]:
-    """Take a step over `parts` at `rate` times the base rates. The result gives each loss's mean over their items.
+    found_inf: Tensor | None = None,
+) -> ReadLosses:
+    """Take a step over `micro_batches` at `rate` times the base rates.
 
-    With the flag `halted`, nothing is read from the device until the result is called, and only that raises `Diverged`.
-    Until then the flag keeps this step and all later ones from the weights.
+    Given the flag `found_inf`, nothing is read from the device here, and calling the result raises `Diverged`.
+    A non-finite value sets the flag, which makes the fused optimizer skip this step and all later ones.
     """
     for parameter in state.trainable:
         parameter.grad = None
-    losses = _accumulate(state, parts, progress, train, device)
+    losses = _accumulate(state, micro_batches, progress, train, device)
     names, figures = list(losses), list(losses.values())
     if ranks.world_size() > 1:
         figures = list(ranks.sum_over_ranks(torch.stack(figures)))
         ranks.sum_gradients(state.trainable)
-    moving = [parameter for parameter in state.trainable if parameter.grad is not None]
-    gradients = [parameter.grad for parameter in moving if parameter.grad is not None]
+    with_grad = [parameter for parameter in state.trainable if parameter.grad is not None]
+    gradients = [parameter.grad for parameter in with_grad if parameter.grad is not None]
     if state.optimizer and gradients:
         state.scaler.unscale_(state.optimizer)
         figures += torch._foreach_norm(gradients)
@@ -65,21 +119,21 @@ def update(
             raise _diverged(f'loss "{term}" is {means[term]}', progress, train)
         # Under fp16, an overflow is how the scaler finds its scale: it skips the update and halves the scale.
         if not all(map(math.isfinite, norms)) and state.scaler.get_scale() <= 1:
-            culprit = next(each for each, norm in zip(moving, norms, strict=True) if not math.isfinite(norm))
-            name = next(name for name, each in state.recipe.named_parameters() if each is culprit)
+            first_bad = next(each for each, norm in zip(with_grad, norms, strict=True) if not math.isfinite(norm))
+            name = next(name for name, each in state.recipe.named_parameters() if each is first_bad)
             raise _diverged(f'the gradient of "{name}" is not finite', progress, train)
         return means, math.hypot(*norms)
 
-    if halted is None:
+    if found_inf is None:
         norm = read()[1]
         if gradients and train.clip and norm > train.clip:
             torch._foreach_mul_(gradients, train.clip / norm)
     else:
-        halted.masked_fill_(~stacked.isfinite().all(), 1)
+        found_inf.masked_fill_(~stacked.isfinite().all(), 1)
         if gradients and train.clip:
             torch._foreach_mul_(gradients, (train.clip / stacked[len(names) :].norm()).clamp(max=1))
         if state.optimizer:
-            state.optimizer.found_inf = halted  # type: ignore[attr-defined]  # as torch's GradScaler sets it
+            state.optimizer.found_inf = found_inf  # type: ignore[attr-defined]  # as torch's GradScaler sets it
     if state.optimizer and gradients:
         for group in state.optimizer.param_groups:
             group["lr"] = group["base_lr"] * rate
@@ -89,15 +143,15 @@ def update(
 
 
 def _accumulate(
-    state: State, parts: list[Part], progress: Progress, train: TrainParams, device: torch.device
+    state: State, micro_batches: list[MicroBatch], progress: Progress, train: TrainParams, device: torch.device
 ) -> dict[str, Tensor]:
-    """Forward and backward. Each batch counts by its share of the step's items, so short ones are weighted rightly."""
-    items = sum(count for count, _, _ in parts)
+    """Forward and backward. Each batch is weighted by its share of the step's items."""
+    items = sum(batch.size for batch in micro_batches)
     scale = state.scaler.scale(torch.ones((), device=device)) if state.scaler.is_enabled() else None
     sums: dict[str, Tensor] = {}
-    for _, mine, batch in parts:
-        share = mine / items
-        whole = share == 1 and scale is None  # the usual case, which is spared the multiplications
+    for _, local, batch in micro_batches:
+        share = local / items
+        whole = share == 1 and scale is None  # the usual case, which needs no multiplication
         scaled = progress if whole else replace(progress, loss_scale=share if scale is None else share * scale)
         with nullcontext() if train.precision == "fp32" else autocast(train.precision, device):
             losses = _checked(state.recipe.step(to_device(batch, device), scaled), state)

@@ -11,20 +11,18 @@ import torch
 from torch import Tensor
 
 from sidmill.engine import checkpoint, ranks
-from sidmill.engine.checkpoint import Checkpoint
+from sidmill.engine.checkpoint import Checkpoint, initial_weights
 from sidmill.engine.data import Plan, batches
-from sidmill.engine.ema import Ema
 from sidmill.engine.loop import loop
-from sidmill.engine.optimizers import build_optimizer
 from sidmill.engine.recipe import Recipe
-from sidmill.engine.recorder import Recorder, following
+from sidmill.engine.recorder import Recorder
 from sidmill.engine.retention import Watch
 from sidmill.engine.rng import Stream, preserved, reseed
-from sidmill.engine.run import Run, hold, pictures_in
-from sidmill.engine.state import State
+from sidmill.engine.run import Run, lock_run, pictures_in
+from sidmill.engine.state import Ema, State
 from sidmill.engine.stopping import GRACE_SECONDS, on_stop_signal
-from sidmill.engine.tracker import Tracker
-from sidmill.engine.warm_start import chosen_weights
+from sidmill.engine.tracker import Tracker, running_trackers
+from sidmill.engine.update import build_optimizer
 from sidmill.errors import InputError, SidmillError
 from sidmill.params.run import RunParams
 
@@ -46,7 +44,7 @@ def backend_for(device: torch.device) -> str:
 
 
 @contextmanager
-def full_disk_explained(run: Run) -> Iterator[None]:
+def explain_full_disk(run: Run) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -58,18 +56,18 @@ def full_disk_explained(run: Run) -> Iterator[None]:
         ) from None
 
 
-def work(job: Job, device: torch.device) -> None:
-    """Take the run from its newest sound checkpoint to its end. Every rank calls this, once they form a group."""
-    run, leads = job.run, ranks.rank() == 0
-    with full_disk_explained(run), preserved(), torch.enable_grad(), ExitStack() as stack:
-        if leads:
-            stack.enter_context(hold(run.folder, "writer", GRACE_SECONDS))
-        checkpoints = ranks.from_leader(checkpoint.recover(run.checkpoints) if leads else [])
+def run_worker(job: Job, device: torch.device) -> None:
+    """Take the run from its newest intact checkpoint to its end. Every rank calls this, once they form a group."""
+    run, is_rank_zero = job.run, ranks.rank() == 0
+    with explain_full_disk(run), preserved(), torch.enable_grad(), ExitStack() as stack:
+        if is_rank_zero:
+            stack.enter_context(lock_run(run.folder, "writer", GRACE_SECONDS))
+        checkpoints = ranks.broadcast(checkpoint.recover(run.checkpoints) if is_rank_zero else [])
         newest = checkpoints[-1] if checkpoints else None
         state = _state_at(newest, job, device)
         data = state.recipe.data()
         plan = Plan.of(len(data), run.params.train)
-        if leads:
+        if is_rank_zero:
             run.describe(state.recipe.watch)
             for _, step, path in pictures_in(run.folder):
                 if step > state.step:
@@ -77,10 +75,10 @@ def work(job: Job, device: torch.device) -> None:
             if newest:
                 log.info("Resuming run %s at step %d of %d.", run.fingerprint, state.step, plan.steps)
 
-        signalled, launched = threading.Event(), leads and run.params.runtime.launcher == "ray"
-        trackers = job.trackers if leads else ()
+        signalled, launched = threading.Event(), is_rank_zero and run.params.runtime.launcher == "ray"
+        trackers = job.trackers if is_rank_zero else ()
         stack.enter_context(on_stop_signal(signalled.set))
-        stack.enter_context(following(trackers, run, state.history))
+        stack.enter_context(running_trackers(trackers, run, state.history))
         if newest and newest.final:  # a worker died between the last save and its exit
             return
         recorder = Recorder(run, state, plan, checkpoints, trackers)
@@ -126,10 +124,10 @@ def _check(recipe: Recipe, run: Run) -> None:
 @torch.no_grad()
 def _initialize(recipe: Recipe, params: RunParams, device: torch.device) -> None:
     # Given weights go in before `initialize`, which may read them, and again after it, since they must win.
-    given = chosen_weights(recipe, params.train.init) if params.train.init else {}
+    given = initial_weights(recipe, params.train.init) if params.train.init else {}
     recipe.load_state_dict(given, strict=False)
     if not given or len(given) < len(recipe.state_dict()):
         reseed(params.seed, Stream.INITIALIZE, 0, device.type)
         recipe.initialize()
         recipe.load_state_dict(given, strict=False)
-    ranks.copy_from_leader(recipe.state_dict().values())
+    ranks.broadcast_tensors(recipe.state_dict().values())

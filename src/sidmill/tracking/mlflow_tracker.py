@@ -98,7 +98,7 @@ def send_unsent(store: Store, work: Path) -> list[str]:
 def send_run(store: Store, folder: Path) -> str:
     """Send a run that is not training, from its folder alone. Returns the id of its MLflow run."""
     run_id = _introduce(store, folder, {})
-    saved = checkpoint.survey(folder / "checkpoints")[0]
+    saved = checkpoint.scan(folder / "checkpoints")[0]
     if saved:
         history = [Record(*row) for row in saved[-1].progress()["history"]]
         pictures = [picture for picture in pictures_in(folder) if picture[1] <= saved[-1].step]

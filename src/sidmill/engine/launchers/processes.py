@@ -7,6 +7,7 @@ import pickle
 import signal
 import sys
 import tempfile
+import threading
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import wait
@@ -19,7 +20,7 @@ import torch.distributed as dist
 from sidmill.engine import ranks
 from sidmill.engine.run import Result
 from sidmill.engine.stopping import GRACE_SECONDS, Interrupted, on_stop_signal, stop_with_parent
-from sidmill.engine.worker import Job, backend_for, work
+from sidmill.engine.worker import Job, backend_for, run_worker
 from sidmill.errors import InputError, SidmillError
 from sidmill.hardware import choose_device
 from sidmill.storage import atomic
@@ -29,25 +30,25 @@ log = logging.getLogger("sidmill")
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
-def join_torchrun(job: Job, own: Callable[[Job, Callable[[], None]], Result]) -> Result:
+def join_torchrun(job: Job, train_locked: Callable[[Job, Callable[[], None]], Result]) -> Result:
     """Be one of torchrun's workers. Rank 0 owns the run, and tells the others whether to train and how it ended."""
     device = choose_device(job.run.params, int(os.environ["LOCAL_RANK"]))
-    joins = not dist.is_initialized()
-    if joins:
+    starts_group = not dist.is_initialized()
+    if starts_group:
         dist.init_process_group(backend_for(device))
 
     def launch() -> None:
-        ranks.from_leader(None)
-        work(job, device)
+        ranks.broadcast(None)
+        run_worker(job, device)
 
     try:
         if ranks.rank() == 0:
-            return ranks.from_leader(own(job, launch))
-        while (result := ranks.from_leader(None)) is None:
-            work(job, device)
+            return ranks.broadcast(train_locked(job, launch))
+        while (result := ranks.broadcast(None)) is None:
+            run_worker(job, device)
         return result
     finally:
-        if joins:
+        if starts_group:
             dist.destroy_process_group()
 
 
@@ -55,7 +56,7 @@ def run_locally(job: Job) -> None:
     """Start the workers, pass on a request to stop, and raise what the first to fail raised."""
     count = job.run.params.runtime.workers
     try:
-        parcel = pickle.dumps(job)
+        pickled = pickle.dumps(job)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise InputError(
             f"runtime.workers: the recipe cannot be sent to them ({error}). Define it in a module."
@@ -63,24 +64,24 @@ def run_locally(job: Job) -> None:
     threads, level = max(1, torch.get_num_threads() // count), log.getEffectiveLevel()
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory(prefix="sidmill-") as name:
-        meeting = Path(name)
-        (meeting / "job").write_bytes(parcel)
+        scratch = Path(name)
+        (scratch / "job").write_bytes(pickled)
         workers: list[BaseProcess] = [
-            context.Process(target=_serve, args=(meeting, rank, threads, level)) for rank in range(count)
+            context.Process(target=_worker_main, args=(scratch, rank, threads, level)) for rank in range(count)
         ]
-        asked: list[bool] = []
+        stop_requested = threading.Event()
 
-        def pass_on() -> None:
-            asked.append(True)
+        def forward_signal() -> None:
+            stop_requested.set()
             for worker in workers:
                 if worker.pid:
                     worker.terminate()
 
         try:
-            with on_stop_signal(pass_on):
+            with on_stop_signal(forward_signal):
                 for worker in workers:
                     worker.start()
-                first = _first_to_fail(list(workers))
+                first = _wait_for_workers(list(workers))
         finally:
             for worker in workers:
                 if worker.is_alive():
@@ -88,12 +89,12 @@ def run_locally(job: Job) -> None:
                     worker.join()
         if first is None:
             return
-        reports = sorted(meeting.glob("error-*"), key=lambda path: path.stat().st_mtime_ns)
+        reports = sorted(scratch.glob("error-*"), key=lambda path: path.stat().st_mtime_ns)
         errors = [pickle.loads(path.read_bytes()) for path in reports]
-    # One worker's failure breaks the others' connections, so prefer the error that explains itself.
+    # One worker's failure breaks the others' connections, so prefer an error with a message of sidmill's.
     if explained := [error for error in errors if isinstance(error, SidmillError)]:
         raise explained[0]
-    if asked:
+    if stop_requested.is_set():
         raise Interrupted("Stopped before training began. Run the same command to resume.")
     if errors and first.exitcode == 1:
         raise errors[0]
@@ -102,8 +103,8 @@ def run_locally(job: Job) -> None:
     )
 
 
-def _first_to_fail(running: list[BaseProcess]) -> BaseProcess | None:
-    """Wait for all to end. After a failure, the rest are asked to stop and get a while to do so."""
+def _wait_for_workers(running: list[BaseProcess]) -> BaseProcess | None:
+    """Wait for all to end, and return the first that failed. After a failure, the rest get SIGTERM and time to save."""
     failed = None
     while running and (ready := wait([worker.sentinel for worker in running], GRACE_SECONDS if failed else None)):
         for worker in [worker for worker in running if worker.sentinel in ready]:
@@ -116,29 +117,30 @@ def _first_to_fail(running: list[BaseProcess]) -> BaseProcess | None:
     return failed
 
 
-def send_status_lines(handler: logging.Handler, level: int) -> None:
+def redirect_log(handler: logging.Handler, level: int) -> None:
     """In a worker process, log through `handler` alone, at the launcher's level."""
     log.handlers, log.propagate = [handler], False
     log.setLevel(level)
 
 
-def _serve(meeting: Path, rank: int, threads: int, level: int) -> None:
+def _worker_main(scratch: Path, rank: int, threads: int, level: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher passes Ctrl-C on as SIGTERM
-    parent = multiprocessing.parent_process()
-    stop_with_parent(parent.pid if parent else None)
+    stop_with_parent()
+    if (launcher := multiprocessing.parent_process()) and not launcher.is_alive():  # it died as this process started
+        return
     os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, NCCL_SOCKET_IFNAME=LOOPBACK)
     torch.set_num_threads(threads)
-    send_status_lines(logging.StreamHandler(), level)
+    redirect_log(logging.StreamHandler(), level)
     try:
-        job = pickle.loads((meeting / "job").read_bytes())
+        job = pickle.loads((scratch / "job").read_bytes())
         device = choose_device(job.run.params, rank)
         count = job.run.params.runtime.workers
-        dist.init_process_group(backend_for(device), (meeting / "group").as_uri(), rank=rank, world_size=count)
-        work(job, device)
+        dist.init_process_group(backend_for(device), (scratch / "group").as_uri(), rank=rank, world_size=count)
+        run_worker(job, device)
         dist.barrier()
         dist.destroy_process_group()
     except Exception as error:
         report = error if isinstance(error, SidmillError) else RuntimeError(f"worker {rank}: {traceback.format_exc()}")
-        with atomic(meeting / f"error-{rank}") as draft:
+        with atomic(scratch / f"error-{rank}") as draft:
             draft.write_bytes(pickle.dumps(report))
         sys.exit(1)
