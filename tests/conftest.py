@@ -1,3 +1,4 @@
+import multiprocessing.forkserver
 import os
 import string
 import tarfile
@@ -53,6 +54,40 @@ def released(tmp_path, monkeypatch):
         archive.extractall(folder, filter="data")
     monkeypatch.chdir(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def forkserver(own_cache):
+    """A multiprocessing context whose processes start with the slow libraries imported, and with nothing of sidmill."""
+    stores = [f"mlflow.store.{name}.sqlalchemy_store" for name in ("tracking", "model_registry")]
+    multiprocessing.set_forkserver_preload(["torch._dynamo", "mlflow.pyfunc", *stores])
+    multiprocessing.forkserver.ensure_running()  # now, so that it inherits no single test's environment
+    return multiprocessing.get_context("forkserver")
+
+
+@pytest.fixture(scope="session")
+def run_python(forkserver, tmp_path_factory):
+    """Runs a script in a new process, as `python -c` would but seconds sooner. Gives its exit code and its output."""
+
+    def run(script, cwd="."):
+        printed = tmp_path_factory.mktemp("python") / "stdout"
+        start = f"import os, sys; os.chdir({str(cwd)!r}); sys.stdout = open({str(printed)!r}, 'w')\n"
+        process = forkserver.Process(target=exec, args=(start + script, {"__name__": "__main__"}))
+        process.start()
+        process.join()
+        return process.exitcode, printed.read_text()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def empty_mlflow_project(tmp_path_factory):
+    """A folder with a real, empty SQLite store. Copying it is much faster than running MLflow's migrations."""
+    from sidmill.tracking.store import Store
+
+    project = tmp_path_factory.mktemp("empty")
+    Store(project).experiment_id()
+    return project
 
 
 @pytest.fixture(scope="session")

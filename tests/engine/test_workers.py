@@ -1,4 +1,4 @@
-"""Real processes. Each costs an import of torch, so each test asks several things of one launch."""
+"""Real processes. Starting them is slow, so each test asks several things of one launch."""
 
 import json
 import os
@@ -10,6 +10,7 @@ import sys
 import time
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -18,6 +19,7 @@ from toy import KillOnce, Line, files, params
 
 from sidmill.engine import train
 from sidmill.engine.checkpoint import read_tensors
+from sidmill.engine.launchers import processes
 from sidmill.errors import InputError, SidmillError
 
 ENVIRONMENT = {
@@ -32,7 +34,15 @@ def noisy(**runtime):
 
 
 @pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
+def forked_workers(forkserver):
+    """Local workers skip their import of torch. The last test's launcher is another process, and spawns them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(processes, "multiprocessing", SimpleNamespace(get_context=lambda _: forkserver))
+        yield
+
+
+@pytest.fixture(scope="module")
+def unbroken(forked_workers, tmp_path_factory):
     work = tmp_path_factory.mktemp("unbroken")
     return train(partial(KillOnce, marker=work), noisy(), work)  # the marker exists, so nothing is killed
 
@@ -97,17 +107,20 @@ def test_the_torchrun_launcher_says_how_to_start_it(tmp_path):
     ],
     ids=["SIGTERM to the whole job", "SIGKILL to the launcher"],
 )
-def test_a_stopped_job_saves_and_leaves_no_process(runtime, stop, tmp_path):
+def test_a_stopped_job_saves_and_leaves_no_process(runtime, stop, forkserver, tmp_path):
     script = f"""
-import functools, pathlib, toy
+import functools, os, pathlib, toy
 from sidmill.engine import train
+os.setsid()
+os.chdir({str(tmp_path)!r})
 chosen = toy.params({{"every_steps": None}}, {runtime}, epochs=10**6, eval_every_epochs=10**6)
 train(functools.partial(toy.Endless, marker=pathlib.Path("started")), chosen, ".")
 """
-    job = psutil.Popen([sys.executable, "-c", script], cwd=tmp_path, env=ENVIRONMENT, start_new_session=True)
-    while job.poll() is None and not (tmp_path / "started").exists():
+    job = forkserver.Process(target=exec, args=(script, {}))
+    job.start()
+    while job.is_alive() and not (tmp_path / "started").exists():
         time.sleep(0.1)
-    family = [job, *job.children(recursive=True)]
+    family = [psutil.Process(job.pid), *psutil.Process(job.pid).children(recursive=True)]
     stop(job.pid)
     try:
         for _ in range(600):
@@ -118,7 +131,7 @@ train(functools.partial(toy.Endless, marker=pathlib.Path("started")), chosen, ".
     finally:
         for process in filter(is_alive, family):
             process.kill()
-        job.wait()
+        job.join()
     (saved,) = tmp_path.glob("*/checkpoints/step-*")
     assert int(saved.name[5:]) >= 7
 

@@ -2,11 +2,9 @@
 
 import json
 import math
-import multiprocessing
 import re
+import shutil
 import signal
-import subprocess
-import sys
 from importlib import import_module
 from pathlib import Path
 
@@ -44,10 +42,8 @@ def outs(tmp_path_factory):
 
 
 @each_recipe
-def test_a_killed_run_resumes_to_the_same_bytes(name, outs, tmp_path):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["sidmill.commands.train", "torch._dynamo"])
-    victim = context.Process(target=train_recipe, args=(name, tmp_path, tiny(name)), kwargs={"trackers": [Killer(7)]})
+def test_a_killed_run_resumes_to_the_same_bytes(name, outs, forkserver, tmp_path):
+    victim = forkserver.Process(None, train_recipe, args=(name, tmp_path, tiny(name)), kwargs={"trackers": [Killer(7)]})
     victim.start()
     victim.join()
     assert victim.exitcode == -signal.SIGKILL
@@ -83,21 +79,23 @@ def test_the_full_preset_takes_a_step(name):
     assert total.isfinite() and 0 < norm < torch.inf
 
 
-def test_the_registered_models_load_in_a_new_process_and_predict(outs, tmp_path):
-    store = Store(tmp_path)
+def test_the_registered_models_load_in_a_new_process_and_predict(outs, empty_mlflow_project, run_python, tmp_path):
+    store = Store(shutil.copytree(empty_mlflow_project, tmp_path, dirs_exist_ok=True))
     for name, out in outs.items():
         params = parse(models.built_in(name), tiny(name), "params")
         models.save(tmp_path / name, name, params, out / "model.safetensors")
         registry.register(store, store.ensure_run(name), tmp_path / name, name=name, loader="recipe", alias="best")
     inputs = {name: json.loads((out / "samples/input.json").read_text())["inputs"] for name, out in outs.items()}
     script = """
-import json, sys, mlflow
-inputs = json.load(sys.stdin)
+import json, mlflow
+inputs = json.load(open("inputs.json"))
 answers = {name: mlflow.pyfunc.load_model(f"models:/{name}@best").predict(inputs[name]) for name in inputs}
-json.dump(answers, open("answers.json", "w"), default=lambda array: array.tolist())
+print(json.dumps(answers, default=lambda array: array.tolist()))
 """
-    subprocess.run([sys.executable, "-c", script], input=json.dumps(inputs), text=True, cwd=tmp_path, check=True)
-    answers = json.loads((tmp_path / "answers.json").read_text())
+    (tmp_path / "inputs.json").write_text(json.dumps(inputs))
+    status, printed = run_python(script, tmp_path)
+    assert status == 0
+    answers = json.loads(printed)
     for name, out in outs.items():
         expected = recipes.load(out)(inputs[name])
         assert answers[name] == {key: array.tolist() for key, array in expected.items()} != {}

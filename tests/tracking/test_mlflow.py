@@ -2,7 +2,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -178,7 +177,7 @@ def test_a_model_can_only_name_a_loader_of_sidmill(loader):
         registry.find_loader(loader)
 
 
-def test_a_registered_model_predicts_in_a_new_process_after_the_project_moved(store, tmp_path, monkeypatch):
+def test_a_registered_model_predicts_in_a_new_process_after_the_project_moved(store, run_python, tmp_path, monkeypatch):
     # A loader that reads its weights from the folder, put into the package here and in the new process.
     loader = """
 import sidmill.storage, sidmill.tracking.registry
@@ -201,7 +200,8 @@ sidmill.tracking.registry.LOADERS["line"] = ("sidmill.storage", "load_line")
 import mlflow.pyfunc, numpy
 print(mlflow.pyfunc.load_model("models:/m@best").predict(numpy.ones((1, 4)))[0])
 """
-    printed = subprocess.check_output([sys.executable, "-c", script], cwd=moved.project, text=True)
+    status, printed = run_python(script, moved.project)
+    assert status == 0
     assert float(printed) == pytest.approx(float(last.weights()["slope"].sum() + last.weights()["bias"]))
     assert not list(moved.project.rglob("*.pkl"))
     assert "safetensors==" in next(moved.project.rglob("requirements.txt")).read_text()
