@@ -13,9 +13,8 @@ from safetensors import SafetensorError
 
 from sidmill import engine
 from sidmill.engine import Recipe, RunParams
-from sidmill.engine.checkpoint import read_tensors
+from sidmill.engine.checkpoint import initial_weights_path, read_tensors
 from sidmill.engine.tracker import Tracker
-from sidmill.engine.warm_start import source_of
 from sidmill.errors import InputError
 from sidmill.ids.stability import move_costs
 from sidmill.ids.unique import check_capacity
@@ -100,7 +99,7 @@ def _resolved(params: Params, examples: Examples, items: int) -> SemanticParams:
     sizes = codes_to_use(model, items)
     if params.train.init and sizes != model.codebook_sizes:  # use the codes that those weights have
         with suppress(SafetensorError, KeyError):  # the engine says what is wrong with the file
-            stored = read_tensors(source_of(params.train.init))
+            stored = read_tensors(initial_weights_path(params.train.init))
             found = [len(stored[f"network.quantizer.{level}.vectors"]) for level in range(len(sizes))]
             sizes = tuple(map(min, found, model.codebook_sizes))
     if examples.inheritance:
