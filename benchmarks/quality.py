@@ -83,6 +83,18 @@ def left_out(vectors, whole):
         print(f"With a tenth left out and encoded afterwards, neighbour recall of {name}: {before:.3f} → {after:.3f}")
 
 
+def small_catalogs():
+    """Neighbour recall on random parts of Scientific, with spare codes and with every code in use."""
+    vectors = np.random.default_rng(0).permutation(public_vectors("Scientific"))
+    print("\n| items | chance | `rqvae` | with every code | `rqkmeans` | with every code |\n|---|---|---|---|---|---|")
+    for items in (400, 1000):
+        models = [{"kind": kind, "items_per_code": count} for kind in ("rqvae", "rqkmeans") for count in (16, None)]
+        found = [
+            sidmill.fit(vectors[:items], params=QUIET, model=model).metrics["neighbour_recall"] for model in models
+        ]
+        print(f"| {items:,} | {' | '.join(f'{each:.3f}' for each in (100 / (items - 1), *found))} |", flush=True)
+
+
 def compare(name, methods):
     """Print each method's scores and time on the public set `name`. Returns its vectors and the last codes."""
     vectors, times = public_vectors(name), []
@@ -106,6 +118,7 @@ def compare(name, methods):
 def main():
     for name in ("Beauty", "Scientific"):
         left_out(*compare(name, METHODS))
+    small_catalogs()
 
 
 if __name__ == "__main__":
