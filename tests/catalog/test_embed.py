@@ -90,15 +90,16 @@ def script(folder, cache, body):
         "from sidmill.params import data as params\n"
         f"run = lambda: embed.embed({TEXTS!r}, params.EncoderParams(name={str(folder)!r}), Path({str(cache)!r}))\n"
     )
-    return subprocess.run([sys.executable, "-c", start + body], capture_output=True, text=True)
+    return start + body
 
 
 def test_a_full_cache_needs_no_torch(params, folder, tmp_path):
     embed(TEXTS, params, tmp_path)
-    assert script(folder, tmp_path, "print(run().shape, 'torch' in sys.modules)").stdout == "(100, 32) False\n"
+    code = script(folder, tmp_path, "print(run().shape, 'torch' in sys.modules)")
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "(100, 32) False\n"
 
 
-def test_a_killed_run_resumes_to_the_same_bytes(params, folder, tmp_path, encoded):
+def test_a_killed_run_resumes_to_the_same_bytes(params, folder, tmp_path, encoded, run_python):
     kill_before_the_third_shard_is_in_place = """
 embed.SHARD_TEXTS, replace, shards = 16, Path.replace, []
 def replace_or_die(draft, target):
@@ -107,7 +108,7 @@ def replace_or_die(draft, target):
 Path.replace = replace_or_die
 run()
 """
-    assert script(folder, tmp_path, kill_before_the_third_shard_is_in_place).returncode == -signal.SIGKILL
+    assert run_python(script(folder, tmp_path, kill_before_the_third_shard_is_in_place))[0] == -signal.SIGKILL
     resumed = embed(TEXTS, params, tmp_path)
     assert len(encoded) == 100 - 2 * 16
     assert resumed.tobytes() == embed(TEXTS, params).tobytes()

@@ -11,7 +11,7 @@ from sklearn.linear_model import Ridge
 from torch.distributions import Normal, kl_divergence
 
 from sidmill.recipes.body_vae.capture import Capture, Frames, split
-from sidmill.recipes.body_vae.evaluation import Pca, ridge
+from sidmill.recipes.body_vae.evaluation import fit_pca, ridge
 from sidmill.recipes.body_vae.generate import mannequin, surface_net
 from sidmill.recipes.body_vae.network import Laplacian, kl_from_prior
 from sidmill.recipes.body_vae.skinning import Rig, rotation_matrices
@@ -90,7 +90,7 @@ def test_pca_reconstructs_new_rows_as_scikit_learn_does():
     rows = 3 + torch.randn(220, 150) / torch.arange(1, 151)
     exact = PCA(16, svd_solver="full").fit(rows[:200].numpy())
     expected = exact.inverse_transform(exact.transform(rows[200:].numpy()))
-    error = (Pca.fit(rows[:200], 16)(rows[200:]) - rows[200:]).norm()
+    error = (fit_pca(rows[:200], 16)(rows[200:]) - rows[200:]).norm()
     assert float(error) == pytest.approx(np.linalg.norm(expected - rows[200:].numpy()), rel=0.005)
 
 

@@ -175,7 +175,7 @@ def test_the_predictor_uses_the_nearest_eight_within_reach():
         ({"history": np.zeros((1, 7, 2))}, r"takes \(targets, 8, 2\)"),
         ({"history": np.full((1, 8, 2), np.nan)}, "not a finite number"),
         ({"history": np.zeros((1, 8, 2)), "neighbours": np.zeros((2, 1, 8, 2))}, r"takes \(1, agents, 8, 2\)"),
-        ({"history": np.zeros((1, 8, 2)), "neighbors": np.zeros((1, 1, 8, 2))}, 'has "neighbors"'),
+        ({"history": np.zeros((1, 8, 2)), "neighbors": np.zeros((1, 1, 8, 2))}, 'takes no "neighbors"'),
     ],
 )
 def test_the_predictor_says_what_is_wrong_with_its_input(inputs, message):

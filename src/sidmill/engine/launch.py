@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,9 @@ def _train_locked(job: Job, launch: Callable[[], None]) -> Result:
         with lock_run(run.folder, "writer", GRACE_SECONDS):
             checkpoints = checkpoint.recover(run.checkpoints)
             run.stop_request.unlink(missing_ok=True)
-        done = bool(checkpoints) and checkpoints[-1].final and _has_description(run)
+        done = False
+        with suppress(Undescribed):  # a worker then writes the description again
+            done = bool(checkpoints and checkpoints[-1].final and Description.read(run.folder))
         if not done:
             launch()
             checkpoints = checkpoint.recover(run.checkpoints)
@@ -67,14 +70,6 @@ def _train_locked(job: Job, launch: Callable[[], None]) -> Result:
             "Stopped early at step %d: %s evaluations brought no gain.", result.last.step, run.params.train.patience
         )
     return result
-
-
-def _has_description(run: Run) -> bool:
-    try:
-        Description.read(run.folder)
-    except Undescribed:
-        return False
-    return True
 
 
 def _launch(job: Job) -> None:

@@ -3,7 +3,6 @@
 import logging
 import shutil
 from collections.abc import Collection
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,26 +51,22 @@ def prune(work: str | Path, *, keep_runs: int = 3, protect: Collection[str] = ()
     finished: dict[str, int] = {}
     for path in sorted(root.glob(f"[!.]*/{DESCRIPTION}"), key=lambda path: -path.stat().st_mtime_ns):
         folder = path.parent
-        with ExitStack() as locks:
-            try:
-                locks.enter_context(lock_run(folder, "owner", 0))
-                locks.enter_context(lock_run(folder, "writer", 0))
+        try:
+            with lock_run(folder, "owner", 0), lock_run(folder, "writer", 0):
                 description = Description.read(folder)
-            except Busy:
-                live.append(folder.name)
-                continue
-            except Undescribed:
-                log.warning("%s is unreadable, so that run is left alone.", path)
-                continue
-            if finished.get(description.recipe, 0) >= keep_runs and folder.name not in protect:
-                found = [_removal(folder, "superseded")]
-            else:
-                found, final = _unneeded(folder / "checkpoints", description)
-                finished[description.recipe] = finished.get(description.recipe, 0) + final
-            if not dry_run:
-                for removal in found:
-                    checkpoint.remove(removal.path)
-            removals += found
+                if finished.get(description.recipe, 0) >= keep_runs and folder.name not in protect:
+                    found = [_removal(folder, "superseded")]
+                else:
+                    found, final = _unneeded(folder / "checkpoints", description)
+                    finished[description.recipe] = finished.get(description.recipe, 0) + final
+                if not dry_run:
+                    for removal in found:
+                        checkpoint.remove(removal.path)
+                removals += found
+        except Busy:
+            live.append(folder.name)
+        except Undescribed:
+            log.warning("%s is unreadable, so that run is left alone.", path)
     return Pruned(removals, live)
 
 

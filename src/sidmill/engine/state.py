@@ -38,7 +38,7 @@ class Ema:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Put the average in the recipe for a while."""
+        """Inside this context, the recipe has the averaged parameters."""
         self._swap()
         try:
             yield

@@ -36,10 +36,9 @@ def build_optimizer(recipe: nn.Module, train: TrainParams, device: torch.device)
     groups: list[dict[str, Any]] = [{"params": group, "lr": rate, "base_lr": rate} for rate, group in by_rate.items()]
     decay, fused = train.weight_decay, all(parameter.is_floating_point() for parameter in trainable.values())
     match train.optimizer:
-        case "adam":
-            return torch.optim.Adam(groups, betas=train.betas, weight_decay=decay, fused=fused)
-        case "adamw":
-            return torch.optim.AdamW(groups, betas=train.betas, weight_decay=decay, fused=fused)
+        case "adam" | "adamw":
+            kind = torch.optim.Adam if train.optimizer == "adam" else torch.optim.AdamW
+            return kind(groups, betas=train.betas, weight_decay=decay, fused=fused)
         case "sgd":  # the fused kernel fails when a parameter gets its first gradient later than the others
             return torch.optim.SGD(
                 groups, momentum=train.momentum, weight_decay=decay, fused=fused and not train.momentum

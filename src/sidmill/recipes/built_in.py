@@ -24,7 +24,7 @@ Predictor = Callable[[Mapping[str, Any]], dict[str, np.ndarray]]
 class BuiltIn(Recipe):
     """Its params have a section `data`, with a `path` that is None for generated data."""
 
-    extra_modules: ClassVar[tuple[str, ...]] = ()  # what training imports from the recipe's extra
+    extra_modules: ClassVar[tuple[str, ...]] = ("matplotlib",)  # what training imports from the recipe's extra
 
     def __init__(self, params: Any, prepared: Tensors) -> None:
         """Build the modules, for the tensors that `prepare` gave."""

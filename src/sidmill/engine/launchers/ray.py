@@ -34,7 +34,8 @@ from sidmill.storage import write_json
 log = logging.getLogger("sidmill")
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TRAIN_V2_ENABLED": "1"}
-_ON_LOOPBACK = {
+_LOCAL = {
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one more process to start, and no node here is ever drained
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: without it, Ray swaps 127.0.0.1 for a public address
     "GLOO_SOCKET_IFNAME": LOOPBACK,
     "NCCL_SOCKET_IFNAME": LOOPBACK,
@@ -46,7 +47,7 @@ def cluster(runtime: RuntimeParams) -> Iterator[None]:
     """Be connected to Ray: the caller's connection if there is one, the given address, or a new local cluster."""
     if find_spec("ray") is None:
         raise InputError('runtime.launcher: Ray is not installed. Run `pip install "sidmill[ray]"`.')
-    local = {**_ON_LOOPBACK, "PYTHONPATH": os.pathsep.join(sys.path)}  # local workers import what we can
+    local = {**_LOCAL, "PYTHONPATH": os.pathsep.join(sys.path)}  # local workers import what we can
     with patch.dict(os.environ, _QUIET if runtime.ray_address else _QUIET | local):
         import ray
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sidmill.errors import InputError
+from sidmill.recipes.arrays import has_shape
 from sidmill.recipes.body_vae.skinning import Rig, pose_rotations
 
 MIN_FRAMES = 10
@@ -153,10 +154,7 @@ def _required(arrays: Arrays, key: str) -> np.ndarray:
 
 
 def _shaped(array: np.ndarray, key: str, *shape: int | str, advice: str = "") -> np.ndarray:
-    """In `shape`, a word names an axis of any length but 0."""
-    if array.ndim != len(shape) or not all(
-        found == size or (isinstance(size, str) and found) for found, size in zip(array.shape, shape, strict=True)
-    ):
+    if not has_shape(array, shape):
         raise InputError(f'"{key}" has shape {array.shape}, but must be ({", ".join(map(str, shape))}).{advice}')
     return array
 

@@ -4,8 +4,6 @@ The baselines model the unskinned offsets. Their rows are frames, with three col
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 import torch
@@ -19,43 +17,30 @@ from sidmill.recipes.pictures import figure, pixels
 PENALTIES = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0)  # of the ridge regression, per training frame
 
 
-@dataclass(frozen=True)
-class Pca:
-    mean: Tensor
-    directions: Tensor
-
-    @classmethod
-    def fit(cls, rows: Tensor, count: int) -> Self:
-        mean = rows.mean(0)
-        return cls(mean, principal_components(rows - mean, count))
-
-    def __call__(self, rows: Tensor) -> Tensor:
-        return self.mean + (rows - self.mean) @ self.directions.T @ self.directions
+Linear = Callable[[Tensor], Tensor]
+Method = Callable[[Tensor, Tensor], Tensor]  # rotations and true vertices → its own vertices
 
 
-@dataclass(frozen=True)
-class Correctives:
-    """Offsets that are linear in the rotation matrices of all joints but the root, like SMPL's pose blend shapes."""
-
-    slopes: Tensor
-    intercept: Tensor
-
-    def __call__(self, rotations: Tensor) -> Tensor:
-        return self.intercept + rotations[:, 1:].flatten(1) @ self.slopes
+def fit_pca(rows: Tensor, count: int) -> Linear:
+    """The projection onto the first `count` principal components."""
+    mean = rows.mean(0)
+    directions = principal_components(rows - mean, count)
+    return lambda given: mean + (given - mean) @ directions.T @ directions
 
 
-def ridge(rotations: Tensor, rows: Tensor, penalties: tuple[float, ...] = PENALTIES) -> Iterator[Correctives]:
-    """One fit for each penalty."""
+def _correctives(slopes: Tensor, intercept: Tensor) -> Linear:
+    return lambda rotations: intercept + rotations[:, 1:].flatten(1) @ slopes
+
+
+def ridge(rotations: Tensor, rows: Tensor, penalties: tuple[float, ...] = PENALTIES) -> Iterator[Linear]:
+    """For each penalty, offsets linear in the rotations of all joints but the root, like SMPL's pose blend shapes."""
     features = rotations[:, 1:].flatten(1)
     centre, mean = features.mean(0), rows.mean(0)
     features = features - centre
     gram, moments = features.double().T @ features.double(), (features.T @ (rows - mean)).double()
     for penalty in penalties:
         slopes = torch.linalg.solve(gram + penalty * len(rows) * torch.eye(len(gram)), moments).float()
-        yield Correctives(slopes, mean - centre @ slopes)
-
-
-Method = Callable[[Tensor, Tensor], Tensor]  # rotations and true vertices → its own vertices
+        yield _correctives(slopes, mean - centre @ slopes)
 
 
 def distances(method: Method, capture: Capture, frames: Tensor) -> Tensor:
@@ -82,7 +67,7 @@ def linear_methods(capture: Capture, train: Tensor, validation: Tensor, latent: 
     """The baselines, fitted on `train`. Each of the two regressions takes its best penalty on `validation`."""
     rotations, rows = capture.rotations[train], unskinned(capture, train).mT.flatten(1)
 
-    def skinned(correctives: Correctives | None, pca: Pca | None) -> Method:
+    def skinned(correctives: Linear | None, pca: Linear | None) -> Method:
         def method(rotations: Tensor, vertices: Tensor) -> Tensor:
             skin = capture.rig(rotations)
             guess = correctives(rotations.cpu()) if correctives else torch.zeros(())
@@ -98,8 +83,8 @@ def linear_methods(capture: Capture, train: Tensor, validation: Tensor, latent: 
     fits = list(ridge(rotations, rows))
     return {
         "skinning": lambda rotations, _: capture.rig(rotations).skinned,
-        "pca": skinned(None, Pca.fit(rows, latent)),
-        "linear_pose_pca": min((skinned(fit, Pca.fit(rows - fit(rotations), latent)) for fit in fits), key=error),
+        "pca": skinned(None, fit_pca(rows, latent)),
+        "linear_pose_pca": min((skinned(fit, fit_pca(rows - fit(rotations), latent)) for fit in fits), key=error),
         "linear_pose_alone": min((skinned(fit, None) for fit in fits), key=error),
     }
 

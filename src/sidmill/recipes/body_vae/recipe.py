@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
@@ -23,7 +24,7 @@ from sidmill.recipes.body_vae.capture import (
 )
 from sidmill.recipes.body_vae.evaluation import comparison, distances, linear_methods, on_device, unskinned
 from sidmill.recipes.body_vae.generate import generate
-from sidmill.recipes.body_vae.network import Laplacian, MeshPredictor, Model, kl_from_prior, ramp
+from sidmill.recipes.body_vae.network import Laplacian, Model, kl_from_prior, predict, ramp
 from sidmill.recipes.body_vae.obj import write_obj
 from sidmill.recipes.body_vae.params import FULL, BodyVaeParams
 from sidmill.recipes.body_vae.skinning import Rig
@@ -36,7 +37,6 @@ class BodyVae(BuiltIn):
     Params = BodyVaeParams
     presets: ClassVar = {"small": {}, "full": FULL}
     watch: Mapping[str, Watch] = {"best-error": Watch("vertex_error")}
-    extra_modules = ("matplotlib",)
 
     def __init__(self, params: BodyVaeParams, prepared: Tensors) -> None:
         super().__init__(params, prepared)
@@ -115,7 +115,9 @@ class BodyVae(BuiltIn):
 
     @classmethod
     def predictor(cls, params: BodyVaeParams, weights: Tensors) -> Predictor:
-        return MeshPredictor(params.model, weights)
+        model = Model.build(Rig(*(weights[f"rig.{name}"] for name in Rig.NAMES)), params.model)
+        torch.nn.ModuleDict(vars(model)).eval().load_state_dict(weights)
+        return partial(predict, model)
 
     def example(self) -> dict[str, np.ndarray]:
         matrices = self.capture.rotations[self.frames["test"][0]].numpy()

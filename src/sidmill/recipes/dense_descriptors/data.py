@@ -5,7 +5,6 @@ import math
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
@@ -72,8 +71,7 @@ class Scene(NamedTuple):
     homographies: dict[int, Tensor]
 
 
-@dataclass(frozen=True)
-class Folder:
+class Folder(NamedTuple):
     photographs: dict[str, Tensor]
     sequences: dict[str, Scene]
 
@@ -84,7 +82,8 @@ def read_folder(path: Path, max_side: int) -> Folder:
         raise InputError(f"{path}: no such file or folder.")
     root = path if path.is_dir() else path.parent
     found = sorted(path.rglob("*")) if path.is_dir() else [path]
-    files = [file for file in found if file.is_file() and not _hidden(file.relative_to(root))]
+    visible = [file for file in found if not any(part.startswith(".") for part in file.relative_to(root).parts)]
+    files = [file for file in visible if file.is_file()]
     images = [file for file in files if file.suffix.lower() in SUFFIXES]
     if not images:
         raise InputError(f"{path} has no images. Give a folder with files that end in {', '.join(SUFFIXES)}.")
@@ -116,10 +115,6 @@ def read_folder(path: Path, max_side: int) -> Folder:
     _warn_left_out(copies, "a copy of a test image")
     _warn_left_out(sorted(set(files) - {*images, *matrices}), "neither a known kind of image nor a homography")
     return Folder(photographs, sequences)
-
-
-def _hidden(relative: Path) -> bool:
-    return any(part.startswith(".") for part in relative.parts)
 
 
 def _pixel_hash(image: Tensor) -> int:
@@ -217,9 +212,10 @@ def split(data: DataParams, seed: int) -> dict[str, Tensor]:
     test = folder.sequences or held_out(TEST)
 
     pairs = sum(len(scene.homographies) for scene in test.values())
-    warps = f"warps of {_whose(bool(held_out_count))} held-out photographs"
+    whose = {True: "your", False: "scikit-image's"}
+    warps = f"warps of {whose[bool(held_out_count)]} held-out photographs"
     log.info(
-        f"Training on {len(training):,} of {_whose(bool(folder.photographs))} photographs, validating on {warps}, "
+        f"Training on {len(training):,} of {whose[bool(folder.photographs)]} photographs, validating on {warps}, "
         f"and testing on {'your sequences' if folder.sequences else warps} (pairs: {pairs:,})."
     )
     return {
@@ -228,10 +224,6 @@ def split(data: DataParams, seed: int) -> dict[str, Tensor]:
         **_flatten_scenes("validation", validation),
         **_flatten_scenes("test", test),
     }
-
-
-def _whose(own: bool) -> str:
-    return "your" if own else "scikit-image's"
 
 
 def _warped(photograph: Tensor, count: int, rng: np.random.Generator) -> Scene:

@@ -6,7 +6,6 @@ Every method takes its keypoints from scikit-image's SIFT, at its default settin
 import cmath
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 from sidmill.errors import InputError
-from sidmill.recipes.arrays import given
+from sidmill.recipes.arrays import given, given_shape
 from sidmill.recipes.dense_descriptors.network import ConvMixer
 from sidmill.recipes.dense_descriptors.params import DenseDescriptorParams, MatchParams
 from sidmill.recipes.dense_descriptors.warps import fit, normalize_range, pixel_grid, project, resize, warp
@@ -117,8 +116,9 @@ def find_view(describe: Describe, first: Features, second: Features, params: Mat
     steps = math.ceil(2 * math.log2(params.max_zoom))  # of √2 at most
     zooms = [params.max_zoom ** (step / max(1, steps)) for step in range(-steps, steps + 1)]
     base = min(1.0, SEARCH_SIDE / min(first.image.numel(), second.image.numel()) ** 0.5)
-    one, other = _shrink(first, base), _shrink(second, base)
     points = [_subsample(first.points), _subsample(second.points)]
+    copies = zip((resize(first.image, base), resize(second.image, base)), points, strict=True)
+    one, other = (Features(image, project(homography, own)) for (image, homography), own in copies)
     upright = {scale: describe_keypoints(describe, other, scale) for scale in {_scales(zoom)[1] for zoom in zooms}}
 
     best, most, ratios = complex(1), 0, torch.empty(0)
@@ -140,11 +140,6 @@ def find_view(describe: Describe, first: Features, second: Features, params: Mat
 
 def _subsample(points: Tensor) -> Tensor:
     return points[torch.linspace(0, len(points) - 1, min(len(points), SEARCH_POINTS)).long()]
-
-
-def _shrink(features: Features, scale: float) -> Features:
-    image, homography = resize(features.image, scale)
-    return Features(image, project(homography, _subsample(features.points)))
 
 
 def _implied_views(first: Tensor, second: Tensor) -> Tensor:
@@ -238,10 +233,7 @@ def _features(inputs: Mapping[str, Any], number: int, max_side: int) -> tuple[Fe
 
 
 def _grey(inputs: Mapping[str, Any], name: str) -> Tensor:
-    axes = 0
-    with suppress(LookupError, TypeError, ValueError):  # `given` says what is wrong
-        axes = np.ndim(inputs[name])
-    if axes < 3:
+    if len(given_shape(inputs, name)) < 3:
         return given(inputs, name, "height", "width")
     image = given(inputs, name, "height", "width", "channels")
     if image.shape[2] not in (1, 3, 4):

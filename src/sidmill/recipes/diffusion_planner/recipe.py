@@ -23,7 +23,6 @@ from sidmill.recipes.diffusion_planner.planner import Planner, Windows, mlp
 class DiffusionPlanner(BuiltIn):
     Params = PlannerParams
     presets: ClassVar = {"small": {}, "full": FULL}
-    extra_modules = ("matplotlib",)
 
     def __init__(self, params: PlannerParams, prepared: Tensors) -> None:
         super().__init__(params, prepared)

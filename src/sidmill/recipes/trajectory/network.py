@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sidmill.errors import InputError
-from sidmill.recipes.arrays import given
+from sidmill.recipes.arrays import given, refuse_others
 from sidmill.recipes.trajectory.params import ModelParams
 from sidmill.recipes.trajectory.tracks import NEIGHBOURS, Layout
 
@@ -152,8 +152,7 @@ def _symlog(values: Tensor) -> Tensor:
 def predict(network: Network, mirror: bool, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
     layout = network.layout
     count = len(given(inputs, "history", "targets", layout.history, 2))
-    if unknown := sorted(set(inputs) - {"history", "neighbours"}):
-        raise InputError(f'The input has "{unknown[0]}", but the model takes only "history" and "neighbours".')
+    refuse_others(inputs, "history", "neighbours")
     agents = np.asarray(inputs["history"], np.float64)[:, None]  # float32 cannot hold map coordinates
     if inputs.get("neighbours") is not None:
         given(inputs, "neighbours", count, "agents", layout.history, 2, nan_allowed=True)

@@ -38,7 +38,6 @@ class Trajectory(BuiltIn):
     Params = TrajectoryParams
     presets: ClassVar = {"small": {}, "full": FULL}
     watch = {"best-error": Watch("error")}  # noqa: RUF012
-    extra_modules = ("matplotlib",)
 
     @classmethod
     def prepare(cls, params: TrajectoryParams) -> Tensors:
