@@ -18,6 +18,8 @@ ARGUMENTS = {
     "overhead": [],
     "distributed": [],
     "recommend": ["work/bench-recommend"],
+    "recommender": ["work/bench-recommender"],
+    "recommender_speed": [],
     "trajectory": [],
     "dense_descriptors": [],
     "diffusion_planner": [],

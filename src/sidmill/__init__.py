@@ -10,12 +10,19 @@ from sidmill.errors import InputError, SidmillError
 
 if TYPE_CHECKING:
     from sidmill.commands.fit import fit
+    from sidmill.commands.recommend import Recommender
     from sidmill.formats.trie import Trie
     from sidmill.release.release import Release, load
 
-_HOMES = {"Release": "release.release", "Trie": "formats.trie", "fit": "commands.fit", "load": "release.release"}
+_HOMES = {
+    "Recommender": "commands.recommend",
+    "Release": "release.release",
+    "Trie": "formats.trie",
+    "fit": "commands.fit",
+    "load": "release.release",
+}
 
-__all__ = ["InputError", "Release", "SidmillError", "Trie", "fit", "load"]
+__all__ = ["InputError", "Recommender", "Release", "SidmillError", "Trie", "fit", "load"]
 
 
 def __getattr__(name: str) -> Any:

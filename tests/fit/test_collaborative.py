@@ -7,7 +7,9 @@ import pytest
 from sidmill import InputError
 from sidmill.catalog.behaviour import blend
 from sidmill.catalog.hashes import text_hashes
+from sidmill.catalog.items import from_vectors
 from sidmill.catalog.split import roles
+from sidmill.commands.add import add
 
 PARAMS = {"model.codebook_sizes": [32, 16, 16], "train.epochs": 6}
 
@@ -57,11 +59,31 @@ def test_renumbering_the_items_gives_the_same_quality(fit_with, vectors, histori
     assert other.metrics["next_item_recall"] == pytest.approx(release.metrics["next_item_recall"], abs=0.06)
 
 
-def test_an_unused_item_keeps_its_vector_so_encode_finds_its_prefix(vectors, histories, release):
-    interactions = pl.DataFrame({"user": np.arange(1200).repeat(8), "item": np.ravel(histories)})
-    blended = blend(vectors, text_hashes(pl.Series(release.keys)), interactions, 0.6)
-    np.testing.assert_array_equal(blended[1200:], vectors[1200:])
-    np.testing.assert_array_equal(release.encode(vectors[1200:])[:, 0], release.ids[1200:, 0])
+def test_a_new_item_lands_under_the_first_code_of_its_much_used_kin(fit_with):
+    """Content sets only a small difference between the kinds of item, and behaviour a large one."""
+    rng, kind = np.random.default_rng(0), np.arange(480) % 24
+    vectors = (0.6 * rng.standard_normal((24, 64))[kind] + rng.standard_normal((480, 64))).astype("f4")
+    histories = [(rng.choice(16, 8, replace=False) * 24 + user % 24).tolist() for user in range(600)]
+    params = {"model.kind": "rqkmeans", "model.codebook_sizes": [24, 16, 16], "prepare.collaborative_weight": 0.9}
+    release = fit_with(vectors[:432], histories, params)  # no one uses the last 48 of these
+
+    def with_kin(codes, rows):
+        return np.mean([code in release.ids[kind[row] : 384 : 24, 0] for code, row in zip(codes, rows, strict=True)])
+
+    unused, new = range(384, 432), range(432, 480)
+    added = add(release, from_vectors(vectors[new]), "new")
+    by_content = release.encode(vectors)[:, 0]
+    assert with_kin(release.ids[unused, 0], unused) > with_kin(by_content[unused], unused) + 0.1
+    assert with_kin(added.ids[new, 0], new) > with_kin(by_content[new], new) + 0.1
+
+
+def test_a_heavy_interaction_pulls_harder():
+    vectors, hashes = np.eye(3, 64, dtype="f4"), text_hashes(pl.Series(["a", "b", "c"]))
+    log = pl.DataFrame({"user": [0, 0, 1, 1], "item": [0, 1, 0, 2]})
+    plain = blend(vectors, hashes, log, 0.6)
+    np.testing.assert_allclose(blend(vectors, hashes, log.with_columns(weight=5.0), 0.6), plain, atol=1e-6)
+    heavy = blend(vectors, hashes, log.with_columns(weight=pl.Series([9.0, 9, 1, 1])), 0.6)
+    assert heavy[0] @ heavy[1] > heavy[0] @ heavy[2] and not np.allclose(heavy, plain, atol=0.01)
 
 
 def test_the_budget_holds_when_behaviour_changes(fit_with, vectors, histories, release):

@@ -5,11 +5,12 @@ import torch
 from sidmill.recommender import beam
 from sidmill.recommender.histories import CONTEXT, Histories
 from sidmill.recommender.network import Network, dropout
+from sidmill.recommender.trie import without_gaps
 
 
 def network_of(codes):
     torch.manual_seed(0)
-    return Network(np.asarray(codes), width=64, layers=2).eval()
+    return Network(*without_gaps(np.asarray(codes)), width=64, layers=2).eval()
 
 
 def histories_of(lists):
@@ -66,6 +67,19 @@ def test_the_ids_that_exist_share_all_the_probability():
     codes, lists = drawn((3, 4, 5))
     scores = prefix_scores(network_of(codes), codes, lists[3])
     assert sum(np.exp(score) for prefix, score in scores.items() if len(prefix) == 3) == pytest.approx(1, abs=1e-5)
+
+
+def test_codes_that_no_item_has_get_no_probability():
+    codes, lists = drawn((3, 4, 5))
+    scores = prefix_scores(Network(codes, (16, 16, 16), width=64, layers=1).eval(), codes, lists[3])
+    assert sum(np.exp(score) for prefix, score in scores.items() if len(prefix) == 3) == pytest.approx(1, abs=1e-5)
+
+
+def test_a_narrow_beam_finds_the_few_items_that_are_allowed():
+    codes = np.indices((8, 4, 4)).reshape(3, -1).T  # so each item's leaf is its number
+    allowed, histories = np.isin(np.arange(len(codes)), [5, 70, 71, 127]), histories_of([[1], [70, 71]])
+    found = beam.generate(network_of(codes), histories, 4, histories.pairs(len(codes)), allowed).leaves
+    assert np.sort(found).tolist() == [[5, 70, 71, 127], [-1, -1, 5, 127]]
 
 
 def test_a_user_who_has_seen_everything_gets_nothing():

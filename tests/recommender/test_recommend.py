@@ -97,8 +97,9 @@ def test_rare_items_are_the_less_used_half_and_the_table_says_so(tmp_path):
     lines = table(recommend(np.arange(5)[:, None], frame, params_of(), tmp_path)).splitlines()
     assert lines[0] == "Next item among 5: 3 test cases, leave-one-out split, seen items filtered"
     # Popularity ranks the three targets first, second and first: (1 + 1 / log2(3) + 1) / 3.
-    assert lines[-3].split() == ["popularity", "1.0000", "1.0000", "0.8770", "0.8770", "1.0000", "0.8155"]
-    assert lines[-1] == "  Rare: 2 cases whose item has at most 1 training use(s)."
+    assert lines[-4].split() == ["popularity", "1.0000", "1.0000", "0.8770", "0.8770", "1.0000", "0.8155", "1.0000"]
+    assert lines[-2] == "  Rare: 2 cases whose item has at most 1 training use(s)."
+    assert lines[-1].startswith("  Cold: 1 cases")
 
 
 @pytest.mark.parametrize(

@@ -25,8 +25,8 @@ def test_metrics_match_cases_worked_by_hand():
 
 def test_rare_figures_cover_the_rare_cases_and_are_absent_without_any():
     by_case = {"recall_5": np.array([1, 0, 0, 0])}
-    assert means(by_case, np.array([True, True, False, False])) == {"recall_5": 0.25, "rare_recall_5": 0.5}
-    assert means(by_case, np.zeros(4, bool)) == {"recall_5": 0.25}
+    assert means(by_case, {"rare": np.array([True, True, False, False])}) == {"recall_5": 0.25, "rare_recall_5": 0.5}
+    assert means(by_case, {"rare": np.zeros(4, bool)}) == {"recall_5": 0.25}
 
 
 def test_popularity_passes_over_seen_items_only_when_asked():

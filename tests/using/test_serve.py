@@ -62,7 +62,7 @@ def test_a_catalogs_text_encodes_to_its_item(worded):
 
 def test_the_schema_describes_the_replies_and_no_page_loads_from_elsewhere(client):
     schema = client.get("/openapi.json").json()
-    assert set(schema["paths"]) == {"/items/{key}", "/ids/{tokens}", "/encode", "/health"}
+    assert set(schema["paths"]) == {"/items/{key}", "/ids/{tokens}", "/encode", "/recommend", "/health"}
     models, branch = (
         schema["components"]["schemas"],
         client.get(f"/ids/{client.get('/items/007').json()['codes'][0]}").json(),

@@ -1,7 +1,8 @@
 """Blend who uses what into the item vectors, so that items used together get like IDs.
 
-The result lies in the content vectors' own space, with no basis fitted to the interactions. So an item that nobody has
-used keeps its vector, `encode` works on content alone, and one release's vectors compare with the next one's.
+The result lies in the content vectors' own space, with no basis fitted to the interactions. So `encode` works on
+content alone, and one release's vectors compare with the next one's. An item that nobody has used borrows the behaviour
+of its kin: the much-used items with the most similar content.
 """
 
 from collections.abc import Callable
@@ -15,6 +16,8 @@ from sidmill.catalog.vectors import allocate
 
 WINDOW = 5  # two interactions of one user count as together if they are at most this far apart
 SIGNATURE_WEIGHT = 3.0  # how much it matters which items are used with an item, beside what those items are like
+KIN = 8
+MUCH_USED = 4096  # the most items among which kin are sought
 _BLOCK_FLOATS = 2**21
 
 
@@ -48,19 +51,60 @@ def blend(vectors: np.ndarray, key_hashes: np.ndarray, interactions: pl.DataFram
     blended = filled(len(vectors), lambda part: vectors[part])
     for start in range(0, len(used), size):
         part = slice(start, start + size)
-        own = vectors[used[part]] - mean
-        direction = _unit((1 - weight) * _unit(own) + weight * _unit(near[part] + far[part]))
-        blended[used[part]] = mean + np.linalg.norm(own, axis=1, keepdims=True) * direction
+        blended[used[part]] = _turned(vectors[used[part]], mean, near[part] + far[part], weight)
+
+    uses = np.bincount(interactions["item"].to_numpy(), minlength=len(vectors))
+    pool, unused = much_used(uses, np.argsort(key_hashes)), np.flatnonzero(uses == 0)
+    content, behaviour = vectors[pool] - mean, blended[pool]
+    for start in range(0, len(unused), size):
+        rows = unused[start : start + size]
+        blended[rows] = towards_kin(vectors[rows], mean, kin_of(vectors[rows] - mean, content), behaviour, weight)
     return blended
+
+
+def much_used(uses: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """The more used half of the items that are used at all. `order` breaks ties."""
+    return order[np.argsort(-uses[order], kind="stable")[: min(-(-np.count_nonzero(uses) // 2), MUCH_USED)]]
+
+
+def kin_of(content: np.ndarray, pool: np.ndarray) -> np.ndarray:
+    """For each centred vector, the `KIN` rows of `pool` that are nearest by cosine."""
+    import torch
+
+    from sidmill.quantize.neighbours import closest
+
+    queries, corpus = (torch.from_numpy(_unit(each.astype(np.float32))) for each in (content, pool))
+    return closest(queries, corpus, KIN, torch.full((len(queries),), -1))[1].numpy()
+
+
+def towards_kin(vectors: np.ndarray, mean: np.ndarray, kin: np.ndarray, pool: np.ndarray, weight: float) -> np.ndarray:
+    """Turn each vector towards its `kin`, which are rows of the blended vectors `pool`."""
+    chosen = sparse.csr_array(
+        (np.ones(kin.size, np.float32), kin.ravel(), np.arange(len(kin) + 1) * kin.shape[1]), (len(kin), len(pool))
+    )
+    return _turned(vectors, mean, chosen @ _unit(pool - mean), weight)
+
+
+def _turned(vectors: np.ndarray, mean: np.ndarray, pull: np.ndarray, weight: float) -> np.ndarray:
+    own = vectors - mean
+    return mean + np.linalg.norm(own, axis=1, keepdims=True) * _unit((1 - weight) * _unit(own) + weight * _unit(pull))
+
+
+def root_weights(interactions: pl.DataFrame) -> np.ndarray:
+    """A pair of interactions counts the product of their two values, which is 1 unless the log has weights."""
+    if "weight" not in interactions.columns:
+        return np.ones(len(interactions), np.float32)
+    weights = interactions["weight"].to_numpy()
+    return np.sqrt(weights / weights.mean(), dtype=np.float32)
 
 
 def _links(interactions: pl.DataFrame, count: int) -> tuple[np.ndarray, sparse.csr_array]:
     """The items that were used with another, and among those, each one's share of each other. Rows sum to 1."""
     users, items = interactions["user"].to_numpy(), interactions["item"].to_numpy()
-    links = sparse.csr_array((count, count), dtype=np.float32)
+    links, roots = sparse.csr_array((count, count), dtype=np.float32), root_weights(interactions)
     for gap in range(1, WINDOW + 1):
         pairs = (users[gap:] == users[:-gap]) & (items[gap:] != items[:-gap])
-        weights = np.full(pairs.sum(), gap**-0.5, np.float32)
+        weights = gap**-0.5 * roots[gap:][pairs] * roots[:-gap][pairs]
         links = links + sparse.csr_array((weights, (items[gap:][pairs], items[:-gap][pairs])), shape=(count, count))
     links = links + links.T
     used = np.flatnonzero(np.diff(links.indptr))

@@ -16,13 +16,18 @@ from sidmill.params.data import DEMO, DataParams
 log = logging.getLogger("sidmill")
 
 
-def read_interactions(params: DataParams, keys: pl.Series) -> pl.DataFrame | None:
+def read_interactions(params: DataParams, keys: pl.Series, user_keys: bool = False) -> pl.DataFrame | None:
     """The interactions with items in `keys`, by user and then oldest first, or None if the params name none.
 
     `user` (UInt32) counts from 0 in order of first appearance. `item` (UInt32) is a row of `keys`. `time` (Int64) is
     in Unix seconds where the file gives dates, the file's own number where it does not, and null where it has only
-    an order. Ties keep file order.
+    an order. Ties keep file order. With `user_keys`, `user_key` is the user as the file names them.
     """
+    frame = _read(params, keys)
+    return frame if frame is None or user_keys else frame.drop("user_key")
+
+
+def _read(params: DataParams, keys: pl.Series) -> pl.DataFrame | None:
     if params.interactions is None:
         return None
     if params.interactions == DEMO:
@@ -107,8 +112,8 @@ def _histories(
         if frame.is_empty():
             raise InputError(f"{source}: every interaction is later than data.as_of, {as_of}.")
         log.info(f"{source}: left out {before - len(frame):,} interactions later than {as_of}.")
-    frame = frame.with_columns(user=_rows(frame["user"], frame["user"].unique(maintain_order=True)))
-    return frame.sort("user", "ticks", maintain_order=True).select("user", "item", "time")
+    frame = frame.with_columns(user_key="user", user=_rows(frame["user"], frame["user"].unique(maintain_order=True)))
+    return frame.sort("user", "ticks", maintain_order=True).select("user", "item", "time", "user_key")
 
 
 def _rows(values: pl.Series, keys: pl.Series) -> pl.Series:

@@ -2,7 +2,7 @@
 
 import typer
 
-from sidmill.cli import bulk, making, project, using
+from sidmill.cli import bulk, making, project, recommending, using
 from sidmill.errors import run_command_line
 
 app = typer.Typer(
@@ -12,7 +12,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (making, using, bulk, project):
+for group in (making, using, recommending, bulk, project):
     app.add_typer(group.commands)
 
 

@@ -13,6 +13,7 @@ from sidmill.evaluate.report import with_report
 from sidmill.ids.prefixes import NONE, groups
 from sidmill.params.data import DataParams
 from sidmill.release.builder import Assignment, build
+from sidmill.release.content import among_kin, stored_content
 from sidmill.release.files import Origin, check_out
 from sidmill.release.lineage import Lineage, check_same_items, rows_in
 from sidmill.release.release import Release, check_dimensions, codes_of, embed_for, table_of, tokenizer_of
@@ -52,6 +53,8 @@ def add(parent: Release, catalog: Catalog, source: str) -> Release:
         vectors = embed_for(parent, catalog.texts.gather(rows), user_cache("embeddings"))
     else:
         vectors = np.asarray(catalog.vectors)[rows]
+    kept = stored_content(parent)
+    content, vectors = kept.extended(vectors) if kept else None, among_kin(parent, kept, vectors)
 
     old, added, tokenizer = table_of(parent, "items"), given[rows], tokenizer_of(parent)
     items = pl.concat([added.clear(), old.with_columns(table_of(parent, "ids")["key"]), added], how="diagonal")
@@ -67,7 +70,7 @@ def add(parent: Release, catalog: Catalog, source: str) -> Release:
     origin = Origin(
         positional=stored["positional"], encoder=stored["encoder"], inputs=input_hashes(items), params=stored["params"]
     )
-    release = build(tokenizer, Assignment(items, ids, nearest, errors), origin, lineage)
+    release = build(tokenizer, Assignment(items, ids, nearest, errors, content), origin, lineage)
     return with_report(release, release.metrics)
 
 

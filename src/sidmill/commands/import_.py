@@ -18,6 +18,7 @@ from sidmill.ids.prefixes import NONE, code_columns, packed, token_text
 from sidmill.ids.unique import check_capacity, make_unique
 from sidmill.quantize.tokenizer import Tokenizer
 from sidmill.release.builder import Assignment, build
+from sidmill.release.content import Content
 from sidmill.release.files import check_out
 from sidmill.release.release import Release
 from sidmill.stages.evaluate import evaluate
@@ -60,7 +61,8 @@ def import_checkpoint(
     items, origin = prepared.items.drop("uses"), prepared.origin(params)
     origin["inputs"] = origin["inputs"] | inputs
     migration = _migration(items["key"], wanted, published, ids)
-    release = evaluate(prepared, build(tokenizer, Assignment(items, ids, nearest, errors), origin, migration=migration))
+    assignment = Assignment(items, ids, nearest, errors, Content.of(prepared.content, prepared.order))
+    release = evaluate(prepared, build(tokenizer, assignment, origin, migration=migration))
     release.save(out)
     return release
 

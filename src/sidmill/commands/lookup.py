@@ -18,7 +18,6 @@ from sidmill.release.release import Release, embed_for, file_of, table_of, token
 
 MAX_ID_CHARACTERS = 1024
 MAX_TEXT_CHARACTERS = 100_000
-CANDIDATES = 20_000  # items among which a text's neighbours are sought, from the first codes that suit it best
 
 _TOKEN = re.compile(r"(?:s_)?(?:([a-z])_)?([0-9]{1,9})")
 
@@ -65,20 +64,14 @@ class Finder:
         return {"release": self.release.name, "prefix": tokens(prefix), "items": len(rows), "matches": matches}
 
     def near(self, text: str, limit: int) -> dict[str, Any]:
-        """The codes of `text`, and the items whose IDs decode to the vectors most like its own."""
+        """The codes of `text`, and the items whose content is most like its own."""
+        from sidmill.release.content import content_from_ids, stored_content
+
         vector, tokenizer = self._embedded([text]), tokenizer_of(self.release)
-        branches, count = [], 0
-        for code in np.argsort(tokenizer.costs(vector, np.empty((1, 0), np.int64))[0]).tolist():
-            branches.append(self._tree.rows([code]))
-            if (count := count + len(branches[-1])) >= CANDIDATES:
-                break
-        rows = np.concatenate(branches)
-        # Text vectors have unit length, so this product is the cosine that an item's ID leads one to expect.
-        parts = (tokenizer.decode(self.release.ids[rows[part]]).numpy() for part in tokenizer.tiles(len(rows)))
-        similarity = np.concatenate([part @ vector[0] for part in parts])
+        similarity = (stored_content(self.release) or content_from_ids(self.release)).products(vector[0])
         matches = [
-            self._item(int(rows[place])) | {"similarity": round(float(similarity[place]), 4)}
-            for place in np.argsort(-similarity, kind="stable")[:limit]
+            self._item(int(row)) | {"similarity": round(float(similarity[row]), 4)}  # text vectors have unit length
+            for row in np.argsort(-similarity, kind="stable")[:limit]
         ]
         return {"release": self.release.name, **_spelled(tokenizer.encode(vector)[0].tolist()), "matches": matches}
 

@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from sidmill.params.data import DataParams, EncoderParams
 from sidmill.params.model import LCREC, SemanticParams
 from sidmill.params.reading import FORMAT_VERSION, overlay
-from sidmill.params.retriever import RetrieverParams
+from sidmill.params.retriever import RecommenderParams, RetrieverParams
 from sidmill.params.section import Section
 
 log = logging.getLogger("sidmill")
@@ -57,6 +57,7 @@ class Params(SemanticParams):
     release: ReleaseParams = ReleaseParams()
     retriever: RetrieverParams = RetrieverParams()
     recommend: RecommendParams = RecommendParams()
+    recommender: RecommenderParams = RecommenderParams()
     prune: PruneParams = PruneParams()
     retrain: RetrainParams = RetrainParams()
 

@@ -35,7 +35,7 @@ def similarities(windows: Histories, popular: np.ndarray) -> sparse.csr_array:
         block = (met[part] @ others).tocoo()
         block.data[block.row + part.start == block.col] = 0
         block.eliminate_zeros()
-        kept, _ = _top(block, standing, NEIGHBOURS)
+        kept, _ = top_entries(block, standing, NEIGHBOURS)
         blocks.append(sparse.csr_array((block.data[kept], (block.row[kept], block.col[kept])), block.shape))
     return sparse.vstack(blocks, format="csr")
 
@@ -55,7 +55,7 @@ def item_knn(similar: sparse.csr_array, popular: np.ndarray, cases: Histories, f
             scores = scores - scores.multiply(_incidence(owner, items, shape))
             scores.eliminate_zeros()
         entries = scores.tocoo()
-        kept, place = _top(entries, standing, PLACES)
+        kept, place = top_entries(entries, standing, PLACES)
         ranked[part][entries.row[kept], place] = entries.col[kept]
     return ranked
 
@@ -66,7 +66,7 @@ def _incidence(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) ->
     return matrix
 
 
-def _top(entries: sparse.coo_array, standing: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+def top_entries(entries: sparse.coo_array, standing: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Which entries are among the `count` largest of their row, and their places. The lower `standing` wins a tie."""
     # The bits of a positive float sort as it does, and float32 hides the rounding that depends on the order of a sum.
     keys = (entries.row.astype(np.int64) << 32) - entries.data.astype(np.float32).view(np.int32)

@@ -18,6 +18,11 @@ class Histories:
     starts: np.ndarray
     stops: np.ndarray
 
+    @classmethod
+    def of(cls, items: np.ndarray, lengths: np.ndarray) -> "Histories":
+        """Histories that lie end to end in `items`."""
+        return cls(items, lengths.cumsum() - lengths, lengths.cumsum())
+
     def __len__(self) -> int:
         return len(self.starts)
 
@@ -41,6 +46,11 @@ class Histories:
         return sum(
             self.items[stop] in self.items[start:stop] for start, stop in zip(self.starts, self.stops, strict=True)
         )
+
+    def pairs(self, items: int) -> np.ndarray:
+        """`history * items + item` for all that each history holds, once each and rising."""
+        owner, _, held = self.flat()
+        return np.unique(owner * items + held)
 
     def flat(self, *, with_targets: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For every item of every history: the history's number, the position in it, and the item."""

@@ -20,7 +20,9 @@ def gains(ranked: np.ndarray, targets: np.ndarray, sharers: np.ndarray | int = 1
     return {name: found[name] for name in NAMES}
 
 
-def means(by_case: dict[str, np.ndarray], rare: np.ndarray) -> dict[str, float]:
-    """The mean of each metric, and as "rare_<metric>" its mean over the `rare` cases, if there are any."""
-    parts = by_case | {f"rare_{name}": values[rare] for name, values in by_case.items() if rare.any()}
+def means(by_case: dict[str, np.ndarray], groups: dict[str, np.ndarray]) -> dict[str, float]:
+    """The mean of each metric, and as "<group>_<metric>" its mean over each group of cases that is not empty."""
+    parts = dict(by_case)
+    for group, chosen in groups.items():
+        parts |= {f"{group}_{name}": values[chosen] for name, values in by_case.items() if chosen.any()}
     return {name: round(float(values.mean()), 5) for name, values in parts.items()}

@@ -1,9 +1,10 @@
 """The model: a causal transformer with one position per item, and a small head per level that decodes the next ID.
 
 No weight belongs to an item. An item is the sum of its tokens' vectors, and the trie only says which codes may follow
-a prefix.
+a prefix. So the same weights serve any catalog whose IDs are in the same vocabulary.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -32,9 +33,9 @@ class Reading(NamedTuple):
 
 
 class Network(nn.Module):
-    def __init__(self, codes: np.ndarray, width: int, layers: int) -> None:
+    def __init__(self, codes: np.ndarray, sizes: Sequence[int], width: int, layers: int) -> None:
         super().__init__()
-        self.levels = levels_of(codes)
+        self.levels = levels_of(codes, sizes)
         self.heads = [Head(level, width, depth == 0) for depth, level in enumerate(self.levels)]
         self.by_level = nn.ModuleList(self.heads)
         self.blocks = nn.ModuleList(Block(width) for _ in range(layers))
@@ -118,7 +119,9 @@ class Head(nn.Module):
             state = state + self.mlp(state + self.prefix_norm(prefix))
         state = dropout(state, DROPOUT * self.training)
         logits = _product(state, self.tokens).float()
-        if not self.first:
+        if self.first:
+            logits = logits + logits.new_full((level.codes,), -1e9).index_fill_(0, level.code, 0)
+        else:
             owner, children = level.children_of(parents)
             allowed = owner * level.codes + level.code.index_select(0, children)
             logits = logits + logits.new_full((logits.numel(),), -1e9).index_fill_(0, allowed, 0).view_as(logits)

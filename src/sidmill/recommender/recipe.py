@@ -1,5 +1,6 @@
 """The retriever as a recipe: predict each next ID of the training windows."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,8 +20,10 @@ class Examples:
     """All that training sees. No test interaction is in it."""
 
     codes: np.ndarray
+    sizes: Sequence[int]  # of the codebooks
     windows: Histories
     validation: Histories
+    start: Mapping[str, Tensor] | None = None  # the weights of a network to carry on from
 
 
 class PackedWindows:
@@ -56,7 +59,9 @@ class Retriever(Recipe):
     def __init__(self, params: RetrieverRun, examples: Examples) -> None:
         super().__init__(params)
         self.examples = examples
-        self.network = Network(examples.codes, params.width, params.layers)
+        self.network = Network(examples.codes, examples.sizes, params.width, params.layers)
+        if examples.start:
+            self.network.load_state_dict(examples.start)
         self.watch = {"best": Watch("ndcg_10", higher_is_better=True)} if len(examples.validation) else {}
 
     def data(self) -> PackedWindows:

@@ -10,6 +10,7 @@ import polars as pl
 
 from sidmill.ids.prefixes import code_columns, collision_rate, token_text, usage
 from sidmill.release import files
+from sidmill.release.content import Content
 from sidmill.release.files import FORMAT_VERSION, Manifest, Origin
 from sidmill.release.lineage import Lineage
 from sidmill.release.release import Release, table_of
@@ -29,6 +30,7 @@ class Assignment:
     ids: np.ndarray
     nearest: np.ndarray  # the tokenizer's own codes, which items may share
     errors: np.ndarray  # the squared distance from the item's vector to what its ID decodes to
+    content: Content | None  # None if the items are added to a release that keeps none
 
 
 def build(
@@ -60,6 +62,7 @@ def build(
     }
     contents = {f"{name}.parquet": files.parquet_bytes(each) for name, each in tables.items()}
     contents |= {files.INDEX: files.index_bytes(table), files.TOKENIZER: files.write_tokenizer(tokenizer)}
+    contents |= {files.CONTENT: assignment.content.to_bytes()} if assignment.content else {}
     hashes, parent = files.hashes_of(contents), lineage.parent.name if lineage else None
     manifest: Manifest = {
         "format_version": FORMAT_VERSION,

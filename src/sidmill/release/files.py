@@ -24,6 +24,7 @@ MANIFEST = "manifest.json"
 METRICS = "metrics.json"
 INDEX = "index.json"
 TOKENIZER = "tokenizer.safetensors"
+CONTENT = "content.safetensors"
 REQUIRED = (INDEX, TOKENIZER, METRICS, "ids.parquet", "items.parquet", "retired.parquet", "migration.parquet")
 
 

@@ -14,14 +14,16 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from sidmill.commands.lookup import Finder, NotFound
 from sidmill.errors import InputError, SidmillError
 from sidmill.evaluate.summary import printable
-from sidmill.serving.following import Follower
+from sidmill.serving.following import Follower, Served
 
 MAX_BODY_BYTES = 8 * 2**20
 MAX_BATCH = 256
 MAX_MATCHES = 1000
+MAX_HISTORIES = 1000
 TOO_LARGE = f"The body is over the limit of {MAX_BODY_BYTES // 2**20} MiB. Send smaller batches."
 
 Vector = Annotated[list[float], Field(fail_fast=True)]
+Keys = Annotated[list[str | int], Field(fail_fast=True)]
 
 
 class Batch(BaseModel):
@@ -39,6 +41,15 @@ class Batch(BaseModel):
         return self
 
 
+class Question(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    histories: Annotated[list[Keys], Field(min_length=1, max_length=MAX_HISTORIES, fail_fast=True)]
+    k: int = Field(default=10, ge=1, le=MAX_MATCHES)
+    exclude: Keys | None = Field(default=None, description="Keys that no history may be given.")
+    among: Keys | None = Field(default=None, description="The only keys that may be given.")
+
+
 class Reply(BaseModel):
     release: str = Field(description="The name of the release that answered.")
 
@@ -51,6 +62,7 @@ class Health(Reply):
     items: int
     codebook_sizes: list[int]
     dimensions: int
+    recommender: str | None
     refused: str | None = Field(description="Why the release that is now at the served path was not taken up.")
 
 
@@ -80,6 +92,12 @@ class Encoding(Codes):
 
 class Encodings(Reply):
     results: list[Encoding]
+
+
+class Recommendations(Reply):
+    recommender: str = Field(description="The name of the recommender that answered.")
+    recommendations: list[list[str]] = Field(description="The keys for each history, best first.")
+    unknown: int = Field(description="How many different keys of the histories the release lacks.")
 
 
 def create_app(follower: Follower, hosts: Collection[str] | None = None) -> ASGIApp:
@@ -115,20 +133,43 @@ def create_app(follower: Follower, hosts: Collection[str] | None = None) -> ASGI
         """The nearest codes of texts or vectors. Nothing is stored: `sidmill add` gives new items IDs of their own."""
         return JSONResponse(_finder(request).encode(batch.texts, batch.vectors))
 
+    @app.post("/recommend", response_model=Recommendations)
+    def recommend(request: Request, question: Question) -> JSONResponse:
+        """The best items for each history, whose own keys come oldest first."""
+        if not (recommender := _served(request).recommender):
+            raise NotFound("This server has no recommender. Start it with --recommender MODEL.")
+        from sidmill.commands.recommend import unknown_keys
+
+        found = recommender.recommend(question.histories, question.k, question.exclude, question.among)
+        unknown = unknown_keys(recommender, (key for history in question.histories for key in history))
+        names = {"release": recommender.release, "recommender": recommender.name}
+        return JSONResponse({**names, "recommendations": found, "unknown": len(unknown)})
+
     @app.get("/health", response_model=Health)
     async def health(request: Request) -> JSONResponse:
-        """Which release is being served."""
-        manifest = _finder(request).release.manifest
+        """Which release and recommender are being served."""
+        manifest, recommender = _finder(request).release.manifest, _served(request).recommender
         facts = {name: manifest[name] for name in ("items", "codebook_sizes", "dimensions")}
-        return JSONResponse({"release": manifest["name"], **facts, "refused": follower.refused})
+        return JSONResponse(
+            {
+                "release": manifest["name"],
+                **facts,
+                "recommender": recommender and recommender.name,
+                "refused": follower.refused,
+            }
+        )
 
     for kind in (SidmillError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _explain)
     return _guarded(app, follower, hosts)
 
 
-def _finder(request: Request) -> Finder:
+def _served(request: Request) -> Served:
     return request.scope["sidmill"]
+
+
+def _finder(request: Request) -> Finder:
+    return _served(request).finder
 
 
 async def _explain(request: Request, error: Exception) -> JSONResponse:
@@ -156,7 +197,8 @@ def _guarded(app: ASGIApp, follower: Follower, hosts: Collection[str] | None) ->
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await app(scope, receive, send)
-        finder = scope["sidmill"] = follower.finder
+        served = scope["sidmill"] = follower.served
+        finder = served.finder
         headers, answer = dict(scope["headers"]), app
 
         async def send_named(message: Message) -> None:

@@ -1,41 +1,64 @@
-"""Following a path to whichever sound release it holds."""
+"""Following paths to whichever sound release and recommender they hold."""
 
 import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sidmill.commands.lookup import Finder
-from sidmill.errors import SidmillError
-from sidmill.release.release import load, tokenizer_of
+from sidmill.errors import InputError, SidmillError
+from sidmill.release.release import load, table_of, tokenizer_of
+
+if TYPE_CHECKING:
+    from sidmill.commands.recommend import Recommender
 
 log = logging.getLogger("sidmill")
 
 SECONDS_BETWEEN_LOOKS = 0.5
 
 
-class Follower:
-    """`finder` is replaced in one step, and only by a release that is checked and ready to answer."""
+@dataclass(frozen=True)
+class Served:
+    """All that answers a request. The recommender is always on the finder's release."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path.absolute()
+    finder: Finder
+    recommender: "Recommender | None"
+
+    @property
+    def name(self) -> str:
+        also = f" and recommender {self.recommender.name}" if self.recommender else ""
+        return f"release {self.finder.release.name}{also}"
+
+
+class Follower:
+    """`served` is replaced in one step, and only by what is checked and ready to answer.
+
+    A recommender that is a link moves with the release, so neither is taken up until the two name the same release.
+    One that is a plain folder stays, and is put on each new release.
+    """
+
+    def __init__(self, path: Path, recommender: Path | None = None) -> None:
+        self.path, self.recommender = path.absolute(), recommender.absolute() if recommender else None
         self._seen = self._state()
-        self.finder = _ready(path)
-        self.refused: str | None = None  # why what the path now holds is not being served
+        self.served = _ready(path, recommender, paired=False)
+        self.refused: str | None = None  # why what the paths now hold is not being served
 
     def look(self) -> None:
-        """Take up the release at the path, if anything there has changed."""
+        """Take up what is at the paths, if anything there has changed."""
         if (state := self._state()) == self._seen:
             return
         self._seen = state
         try:
-            self.finder, self.refused = _ready(self.path), None
+            served = _ready(self.path, self.recommender, bool(self.recommender and self.recommender.is_symlink()))
         except Exception as error:  # whatever is wrong with the new release, the old one must go on
             self.refused = str(error) if isinstance(error, SidmillError) else f"{self.path}: cannot be read ({error})."
-            log.warning(f"{self.refused} Still serving release {self.finder.release.name}.")
+            log.warning(f"{self.refused} Still serving {self.served.name}.")
         else:
-            log.info(f"Now serving release {self.finder.release.name}.")
+            self.served, self.refused = served, None
+            log.info(f"Now serving {served.name}.")
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -55,18 +78,33 @@ class Follower:
             thread.join()
 
     def _state(self) -> object:
-        """Every file counts, so that a release that was refused is tried again once it is whole."""
-        try:
-            folder = self.path.resolve()
-            stats = {file.name: file.stat() for file in folder.iterdir()}
-        except (OSError, RuntimeError):  # the second is a loop of links
-            return None
-        return folder, {name: (stat.st_ino, stat.st_size, stat.st_ctime_ns) for name, stat in stats.items()}
+        return [_state_of(path) for path in (self.path, self.recommender) if path]
 
 
-def _ready(path: Path) -> Finder:
-    """The release, with all that its first request would otherwise wait for."""
-    release = load(path)
+def _state_of(path: Path) -> object:
+    """Every file counts, so that a folder that was refused is tried again once it is whole."""
+    try:
+        folder = path.resolve()
+        stats = {file.name: file.stat() for file in folder.iterdir()}
+    except (OSError, RuntimeError):  # the second is a loop of links
+        return None
+    return folder, {name: (stat.st_ino, stat.st_size, stat.st_ctime_ns) for name, stat in stats.items()}
+
+
+def _ready(path: Path, model: Path | None, paired: bool) -> Served:
+    """The release and the recommender, with all that their first request would otherwise wait for."""
+    release, recommender = load(path), None
+    if model:
+        from sidmill.commands.recommend import Recommender
+
+        recommender = Recommender.load(model)
+        if paired and recommender.release != release.name:
+            raise InputError(
+                f"{model} is a recommender of release {recommender.release}, but {path} is release {release.name}. "
+                "Both are taken up once they agree."
+            )
+        recommender = recommender.on(release)
+        recommender.recommend([table_of(release, "ids")["key"][:1]])
     finder = Finder(release)
     finder.warm()
     finder.encode(None, [tokenizer_of(release).centre.tolist()])
@@ -75,4 +113,4 @@ def _ready(path: Path) -> Finder:
             finder.encode(["ready"], None)
         except SidmillError as error:
             log.warning(f"{error} Until then, release {release.name} answers all but texts.")
-    return finder
+    return Served(finder, recommender)

@@ -18,15 +18,15 @@ log = logging.getLogger("sidmill")
 SECONDS_TO_FINISH = 10  # for requests under way when the server is told to stop
 
 
-def serve(path: Path, host: str, port: int) -> None:
+def serve(path: Path, host: str, port: int, recommender: Path | None = None) -> None:
     """Answer until interrupted. Port 0 is any free one."""
     with listen(host, port) as listener:
-        follower = Follower(path)
+        follower = Follower(path, recommender)
         address, port = listener.getsockname()[:2]
         name = f"[{address}]" if ":" in address else address
         local = {"localhost", "127.0.0.1", "[::1]", name, host.lower()}
         app = create_app(follower, local if ipaddress.ip_address(address).is_loopback else None)
-        log.info(f"Serving release {follower.finder.release.name} at http://{name}:{port}")
+        log.info(f"Serving {follower.served.name} at http://{name}:{port}")
         with follower.following(), suppress(KeyboardInterrupt):
             server_of(app).run([listener])
 

@@ -9,6 +9,7 @@ from sidmill.ids.unique import make_unique
 from sidmill.params import Params
 from sidmill.quantize.tokenizer import Tokenizer
 from sidmill.release.builder import Assignment, amended, build
+from sidmill.release.content import Content
 from sidmill.release.files import Origin
 from sidmill.release.lineage import Lineage, pinned_mask
 from sidmill.release.release import Release, table_of, tokenizer_of
@@ -51,8 +52,9 @@ def _assign(
         with _bar(params, "Assigning", len(items)) as bar:
             ids[order] = make_unique(tokenizer, vectors, order, nearest[order], advance=bar.update)
 
-    errors = tokenizer.errors(vectors, ids)
-    release = build(tokenizer, Assignment(items.drop("uses"), ids, nearest, errors), origin, lineage)
+    uses = None if prepared.vectors is prepared.content else items["uses"].to_numpy()
+    errors, content = tokenizer.errors(vectors, ids), Content.of(prepared.content, order, uses)
+    release = build(tokenizer, Assignment(items.drop("uses"), ids, nearest, errors, content), origin, lineage)
     parts = {"train_reconstruction": prepared.train_rows, "heldout_reconstruction": prepared.heldout_rows}
     means = {name: float(errors[rows].mean(dtype=np.float64)) for name, rows in parts.items() if len(rows)}
     shares = {name: round(mean / prepared.variance, 4) for name, mean in means.items()}

@@ -17,11 +17,12 @@ from sidmill.engine.tracker import Tracker
 from sidmill.errors import InputError
 from sidmill.hardware import fast_at_bfloat16, local_device
 from sidmill.params import Params
-from sidmill.params.retriever import RetrieverRun
+from sidmill.params.retriever import NetworkParams, RetrieverRun
 from sidmill.recommender import baselines
 from sidmill.recommender.histories import CONTEXT, Histories, cases, windows
 from sidmill.recommender.metrics import NAMES, gains, means
 from sidmill.recommender.recipe import Examples, Retriever
+from sidmill.recommender.trie import without_gaps
 from sidmill.stages.identity import array_hash, code_hash
 
 MOST_TEST_CASES = 50_000
@@ -41,8 +42,8 @@ def recommend(
     not repeated once it has finished. `trackers` follow the run on `codes`, not the one on random IDs.
 
     The result has "retriever", "item_knn", "popularity" and, with `retriever.random_ids`, "random_ids". Each holds
-    recall_5, recall_10, ndcg_5 and ndcg_10, and the same with "rare_" in front if any test item is rare. "protocol"
-    says what was measured.
+    recall_5, recall_10, ndcg_5 and ndcg_10, and the same with "rare_" and "cold_" in front if there are such cases.
+    "protocol" says what was measured.
     """
     split, settings = params.prepare.split, params.retriever
     if interactions is None:
@@ -55,12 +56,11 @@ def recommend(
         raise InputError(f'The retriever needs a user with at least {need}, as prepare.split is "{split}".')
     validation = cases(interactions, role, VALIDATION, MOST_VALIDATION_CASES)
     uses = np.bincount(train.items, minlength=len(codes))
-    rare_uses = int(np.median(uses))
-    rare = uses[test.targets] <= rare_uses
+    groups, (codes, sizes) = groups_of(test, uses), without_gaps(codes)
 
-    found = {"retriever": _retrieve(Examples(codes, train, validation), test, params, work, trackers)}
+    found = {"retriever": _retrieve(Examples(codes, sizes, train, validation), test, params, work, trackers)}
     if settings.random_ids:
-        examples = Examples(random_ids(codes, params.seed), train, validation)
+        examples = Examples(random_ids(codes, params.seed), sizes, train, validation)
         found["random_ids"] = _retrieve(examples, test, params, work, ())
     popular = baselines.by_popularity(uses, params.seed)
     nearest = baselines.item_knn(baselines.similarities(train, popular), popular, test, settings.filter_seen)
@@ -73,16 +73,22 @@ def recommend(
         "training_interactions": int((role == TRAIN).sum()),
         "cases": len(test),
         "repeat_cases": test.repeats(),
-        "rare_cases": int(rare.sum()),
-        "rare_uses": rare_uses,
+        "rare_cases": int(groups["rare"].sum()),
+        "rare_uses": int(np.median(uses)),
+        "cold_cases": int(groups["cold"].sum()),
     }
-    return {name: means(by_case, rare) for name, by_case in found.items()} | {"protocol": protocol}
+    return {name: means(by_case, groups) for name, by_case in found.items()} | {"protocol": protocol}
+
+
+def groups_of(test: Histories, uses: np.ndarray) -> dict[str, np.ndarray]:
+    """Rare cases are those whose item is used no more than the median one in training, and cold ones never."""
+    return {"rare": uses[test.targets] <= int(np.median(uses)), "cold": uses[test.targets] == 0}
 
 
 def table(result: Mapping[str, Any]) -> str:
     """The result of `recommend` as lines of text."""
-    protocol, names = result["protocol"], [*NAMES, "rare_recall_10", "rare_ndcg_10"]
-    labels = [name.replace("_", " ", "rare" in name).replace("_", "@").replace("ndcg", "NDCG") for name in names]
+    protocol, names = result["protocol"], [*NAMES, "rare_recall_10", "rare_ndcg_10", "cold_recall_10"]
+    labels = [name.replace("_", " ", name.count("_") - 1).replace("_", "@").replace("ndcg", "NDCG") for name in names]
     lines = [
         f"Next item among {protocol['items']:,}: {protocol['cases']:,} test cases, {protocol['split']} split, "
         f"seen items {'filtered' if protocol['filter_seen'] else 'allowed'}",
@@ -95,6 +101,7 @@ def table(result: Mapping[str, Any]) -> str:
     lines += [
         "",
         f"  Rare: {protocol['rare_cases']:,} cases whose item has at most {protocol['rare_uses']:,} training use(s).",
+        f"  Cold: {protocol['cold_cases']:,} cases whose item has none, and is known by its ID alone.",
     ]
     if protocol["filter_seen"] and (repeats := protocol["repeat_cases"]):
         lines.append(f"  {repeats:,} cases repeat a seen item. Set retriever.filter_seen=false to let them be hit.")
@@ -118,22 +125,31 @@ def _check(codes: np.ndarray, interactions: pl.DataFrame, params: Params) -> Non
 def _retrieve(
     examples: Examples, test: Histories, params: Params, work: Path, trackers: Sequence[Tracker]
 ) -> dict[str, np.ndarray]:
-    device = local_device(params)
-    run, build = _run_params(params, examples, device), partial(Retriever, examples=examples)
-    identity = {"data": _data_hash(examples), "code": code_hash(Retriever)}
-    result = engine.train(build, run, work, identity=identity, trackers=trackers)
+    result, device = train_retriever(examples, params.retriever, params, work, trackers), local_device(params)
     with preserved():
-        retriever = build(run)
+        retriever = Retriever(_run_params(params.retriever, params, examples, device), examples)
     retriever.load_state_dict(result.best.get("best", result.last).weights())
     return retriever.to(device).eval().judge(test, params.retriever.beam, params.retriever.filter_seen)
 
 
-def _run_params(params: Params, examples: Examples, device: torch.device) -> RetrieverRun:
-    settings, workers = params.retriever, params.runtime.workers
+def train_retriever(
+    examples: Examples, settings: NetworkParams, params: Params, work: Path, trackers: Sequence[Tracker]
+) -> engine.Result:
+    run = _run_params(settings, params, examples, local_device(params))
+    identity = {"data": _data_hash(examples), "code": code_hash(Retriever)}
+    return engine.train(partial(Retriever, examples=examples), run, work, identity=identity, trackers=trackers)
+
+
+def shared_params(params: Params) -> dict[str, Any]:
+    """What every run takes from the user's params."""
+    return {name: getattr(params, name) for name in ("seed", "checkpoint", "runtime", "tracking")}
+
+
+def _run_params(settings: NetworkParams, params: Params, examples: Examples, device: torch.device) -> RetrieverRun:
     rows = math.ceil(examples.windows.lengths.sum() / CONTEXT)
     train = engine.TrainParams(
         epochs=settings.epochs,
-        batch_size=max(min(rows // 32, ROWS_PER_BATCH), 4, workers),  # a small log still gets many steps
+        batch_size=max(min(rows // 32, ROWS_PER_BATCH), 4, params.runtime.workers),  # many steps on a small log
         items_per_epoch=MOST_ROWS_PER_EPOCH,
         lr=settings.lr,
         weight_decay=0.1,
@@ -144,10 +160,11 @@ def _run_params(params: Params, examples: Examples, device: torch.device) -> Ret
         warmup_epochs=settings.epochs / 20,
         eval_every_epochs=math.ceil(settings.epochs / EVALUATIONS),
     )
-    shared = {name: getattr(params, name) for name in ("seed", "checkpoint", "runtime", "tracking")}
-    return RetrieverRun(**shared, train=train, width=settings.width, layers=settings.layers)
+    return RetrieverRun(**shared_params(params), train=train, width=settings.width, layers=settings.layers)
 
 
 def _data_hash(examples: Examples) -> str:
-    arrays = [examples.codes, *vars(examples.windows).values(), *vars(examples.validation).values()]
-    return array_hash(np.array([each.size for each in arrays]), *(each.astype(np.int64) for each in arrays))[:12]
+    arrays = [examples.codes, np.array(examples.sizes), *vars(examples.windows).values()]
+    arrays = [each.astype(np.int64) for each in (*arrays, *vars(examples.validation).values())]
+    arrays += [tensor.numpy() for _, tensor in sorted((examples.start or {}).items())]
+    return array_hash(np.array([each.size for each in arrays]), *arrays)[:12]
