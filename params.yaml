@@ -17,6 +17,7 @@ prepare:
 model:
   kind: rqvae  # or rqkmeans
   codebook_sizes: [256, 256, 256]
+  prefix_columns: []  # such as [market, category]: each gives a leading token
 
 train:
   epochs: null  # null fits them to the size of the catalog
@@ -27,6 +28,7 @@ release:
   select: best-loss  # or best-collision
   previous: null  # the release whose IDs to keep; promotion sets it to the champion
   max_churn: 0.05  # the share of old items whose ID may change
+  max_retired: 0.25  # the share of old items that a catalog may lack
 
 recommend:
   seeds: []  # [0] adds a stage that judges the IDs by training a retriever on the interactions

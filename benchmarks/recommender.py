@@ -26,7 +26,7 @@ from sidmill import params as schema
 from sidmill.catalog import demo
 from sidmill.catalog.interactions import read_interactions
 from sidmill.catalog.split import TEST, TRAIN, VALIDATION, roles
-from sidmill.commands.add import add_file
+from sidmill.commands.add import add
 from sidmill.commands.fit import fit_values
 from sidmill.params.data import DEMO, DataParams
 from sidmill.recommender import baselines
@@ -133,7 +133,7 @@ def new_item_trial(work, seed):
 
     first = release_at(work / "first", old, log, seed, prepare={"split": "none"})
     model, _ = model_at(work / "model", first, log_of(log, first), {"seed": seed, "prepare": {"split": "none"}})
-    added = add_file(first, DataParams(path=str(whole)), work / "added")
+    added = add(first, whole, work / "added")
     retrained = release_at(work / "retrained", whole, log, seed, added)
     return model, {"after `sidmill add`": added, "after a retrain": retrained}, keys.filter(hidden)
 

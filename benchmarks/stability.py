@@ -13,8 +13,6 @@ import numpy as np
 
 import sidmill
 from benchmarks.catalogs import generate, public_vectors
-from sidmill.catalog.items import from_vectors
-from sidmill.commands.add import add
 from sidmill.evaluate.quality import score
 
 
@@ -27,7 +25,7 @@ def drift():
     for kind in ("rqvae", "rqkmeans"):
         params = {"model.kind": kind, "runtime.progress": False}
         parent = sidmill.fit(old, params=params)
-        releases = {"`sidmill add`": add(parent, from_vectors(vectors), "vectors")}
+        releases = {"`sidmill add`": sidmill.add(parent, vectors)}
         for churn in (0, 0.05):
             releases[f"budget {churn}"] = sidmill.fit(
                 vectors, previous=parent, params=params, release={"max_churn": churn}

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from sidmill.errors import InputError, SidmillError
 
 if TYPE_CHECKING:
+    from sidmill.commands.add import add
     from sidmill.commands.fit import fit
     from sidmill.commands.recommend import Recommender
     from sidmill.formats.trie import Trie
@@ -18,11 +19,12 @@ _HOMES = {
     "Recommender": "commands.recommend",
     "Release": "release.release",
     "Trie": "formats.trie",
+    "add": "commands.add",
     "fit": "commands.fit",
     "load": "release.release",
 }
 
-__all__ = ["InputError", "Recommender", "Release", "SidmillError", "Trie", "fit", "load"]
+__all__ = ["InputError", "Recommender", "Release", "SidmillError", "Trie", "add", "fit", "load"]
 
 
 def __getattr__(name: str) -> Any:

@@ -12,8 +12,8 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 from sentence_transformers import SentenceTransformer
-from sentence_transformers.sentence_transformer.modules import StaticEmbedding
-from transformers import BertTokenizer
+from sentence_transformers.sentence_transformer.modules import Pooling, StaticEmbedding, Transformer
+from transformers import BertTokenizer, LlamaConfig, LlamaModel
 
 from sidmill.catalog import embed as embedding
 from sidmill.catalog import encoder, vectors
@@ -51,7 +51,41 @@ def test_float32_vectors_are_those_of_sentence_transformers(folder):
     reference = SentenceTransformer(str(folder), device="cpu")
     reference.max_seq_length = 16
     found = embed(TEXTS, EncoderParams(name=str(folder), max_tokens=16, precision="float32"))
-    np.testing.assert_allclose(found, reference.encode(TEXTS, normalize_embeddings=True), atol=1e-5)
+    np.testing.assert_allclose(found, reference.encode_document(TEXTS, normalize_embeddings=True), atol=1e-5)
+
+
+@pytest.fixture(scope="module")
+def prompted(folder, tmp_path_factory):
+    """A model with rotary positions, a prompt for documents and another by default, and a `truncate_dim`."""
+    bare, saved = tmp_path_factory.mktemp("bare"), tmp_path_factory.mktemp("prompted")
+    BertTokenizer.from_pretrained(folder, model_input_names=["input_ids", "attention_mask"]).save_pretrained(bare)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
+    LlamaModel(LlamaConfig(vocab_size=31, **sizes)).save_pretrained(bare)
+    modules = [Transformer(str(bare)), Pooling(32)]
+    prompts = {"document": "d ", "query": "q "}
+    SentenceTransformer(modules=modules, prompts=prompts, default_prompt_name="query", truncate_dim=12).save(
+        str(saved), create_model_card=False
+    )
+    return str(saved)
+
+
+def test_the_document_prompt_and_truncation_apply_but_not_to_the_first_releases(prompted, tmp_path):
+    reference = SentenceTransformer(prompted, device="cpu")
+    for params, expected in [
+        ({}, reference.encode_document(TEXTS, normalize_embeddings=True)),
+        ({"prompt": "p "}, reference.encode_document(TEXTS, prompt="p ", normalize_embeddings=True)),
+        ({"version": 1}, reference.encode(TEXTS, truncate_dim=32, normalize_embeddings=True)),
+    ]:
+        found = embed(TEXTS, EncoderParams(name=prompted, precision="float32", **params), tmp_path)
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_bfloat16_leaves_rotary_frequencies_unrounded(prompted, monkeypatch):
+    monkeypatch.setattr(encoder, "fast_at_bfloat16", lambda device: True)
+    model = encoder.Encoder(EncoderParams(name=prompted), prompted, None, "cpu").model
+    assert {each.dtype for each in model.parameters()} == {torch.bfloat16}
+    assert {each.dtype for name, each in model.named_buffers() if "inv_freq" in name} == {torch.float32}
 
 
 def test_a_static_encoder_gives_its_own_vectors(folder, tmp_path):

@@ -154,7 +154,7 @@ FAULTS = {
     "no key.jsonl": ('{"id":1,"title":"a"}\n{"id":NaN}', 'line 2: the key in column "id" is empty'),
     "float key.parquet": (parquet({"id": [1e18], "title": ["a"]}), "may have lost digits"),
     "long key.csv": (f"id,title\n{'k' * 2000},a\n", "line 2: the key is over the limit"),
-    "no header.csv": ("1,Toy Story\n2,Jumanji\n", "add a header"),
+    "no header.csv": ("kettle,Toy Story\nlamp,Jumanji\n", "data.columns"),
     "no text.csv": ("id,price\n1,3.50\n", "data.text_columns"),
     "blank text.csv": ("id,title\n1,\n", "no item has any text"),
     "same name.csv": ("id,title,title\n1,a,b\n", 'column "title" appears twice'),

@@ -103,7 +103,7 @@ def test_a_vector_that_numpy_printed_with_an_ellipsis_is_refused(write, read, re
         (np.zeros(3), "the shape is (3,)"),
         (np.zeros((0, 3)), "the shape is (0, 3)"),
         (np.array([["a"]]), "real numbers"),
-        (np.array([[1e300]]), "too large for float32"),
+        (np.array([[1e300]]), "too large to square"),
         ([[1.0], [1.0, 2.0]], "differ in length"),
         (np.zeros((1, 70_000)), "the limit is 65,536"),
     ],

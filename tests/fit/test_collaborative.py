@@ -7,7 +7,6 @@ import pytest
 from sidmill import InputError
 from sidmill.catalog.behaviour import blend
 from sidmill.catalog.hashes import text_hashes
-from sidmill.catalog.items import from_vectors
 from sidmill.catalog.split import roles
 from sidmill.commands.add import add
 
@@ -71,7 +70,7 @@ def test_a_new_item_lands_under_the_first_code_of_its_much_used_kin(fit_with):
         return np.mean([code in release.ids[kind[row] : 384 : 24, 0] for code, row in zip(codes, rows, strict=True)])
 
     unused, new = range(384, 432), range(432, 480)
-    added = add(release, from_vectors(vectors[new]), "new")
+    added = add(release, vectors[new])
     by_content = release.encode(vectors)[:, 0]
     assert with_kin(release.ids[unused, 0], unused) > with_kin(by_content[unused], unused) + 0.1
     assert with_kin(added.ids[new, 0], new) > with_kin(by_content[new], new) + 0.1

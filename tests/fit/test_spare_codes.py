@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sidmill
-from sidmill.catalog.items import from_vectors
 from sidmill.commands.add import add
 from sidmill.evaluate.verdict import verdict
 from sidmill.params.model import ModelParams, codes_to_use
@@ -53,7 +52,7 @@ def test_encode_never_gives_a_spare_code(small, tmp_path):
 def test_add_names_more_items_than_the_codes_in_use_could(fit, clustered):
     parent = fit(clustered(10), {"model.codebook_sizes": [16, 8, 8]})
     assert parent.metrics["spare_codes"] == [12, 4, 5]
-    full = add(parent, from_vectors(clustered(1014, seed=1)), "vectors")
+    full = add(parent, clustered(1014, seed=1))
     assert len(np.unique(full.ids, axis=0)) == 16 * 8 * 8
     assert full.metrics["spare_codes"] == [12, 4, 5]
 
@@ -61,7 +60,7 @@ def test_add_names_more_items_than_the_codes_in_use_could(fit, clustered):
 @pytest.mark.parametrize("appended", [False, True], ids=["new items", "appended items"])
 def test_a_retrain_on_a_grown_catalog_uses_more_codes_within_the_budget(small, appended):
     parent, vectors = small
-    grown = add(parent, from_vectors(vectors), "vectors")
+    grown = add(parent, vectors)
     assert not [each for each in verdict(grown.metrics, [256] * 3).findings if "uses only" in each.text]
     previous = grown if appended else parent
     child = sidmill.fit(vectors, previous=previous, train={"epochs": 10}, release={"max_churn": 0.1})

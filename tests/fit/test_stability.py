@@ -3,7 +3,6 @@ import logging
 import math
 
 import numpy as np
-import polars as pl
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
@@ -12,7 +11,6 @@ from typer.testing import CliRunner
 
 import sidmill
 from sidmill import InputError
-from sidmill.catalog.items import Catalog, from_vectors
 from sidmill.cli import app
 from sidmill.commands.add import add
 from sidmill.ids.prefixes import tokens
@@ -49,7 +47,7 @@ def test_under_drift_adapting_beats_appending_and_a_budget_beats_none(fit, drift
     assert not moved(parent, still)
     assert 0 < len(moved(parent, budgeted)) <= 100
     assert budgeted.metrics["unchanged"] == pytest.approx(1 - len(moved(parent, budgeted)) / 1000)
-    releases = add(parent, from_vectors(drifted), "vectors"), still, budgeted
+    releases = add(parent, drifted), still, budgeted
     errors = [table_of(release, "items")["error"].mean() for release in releases]
     assert errors[0] > errors[1] > errors[2]
     # No old item is left behind under a first code that went to the new ones.
@@ -128,7 +126,7 @@ def test_add_takes_new_rows_alone_or_the_whole_matrix(drifted, parent, tmp_path,
         json.loads(found).items() >= {"added": 400, "unchanged": 1, "is_parent": True, "same_tokenizer": True}.items()
     )
     with pytest.raises(InputError, match="reordered"):
-        add(parent, from_vectors(drifted[::-1]), "vectors")
+        add(parent, drifted[::-1])
 
 
 def test_any_sequence_of_changes_keeps_ids_unique_within_budget_and_retired(fit, table, clustered):
@@ -166,7 +164,8 @@ def test_any_sequence_of_changes_keeps_ids_unique_within_budget_and_retired(fit,
         @rule(churn=st.sampled_from([0, 0.03, 0.29, 1]))
         def retrain(self, churn):
             path = table(self.catalog, list(self.catalog.values()))
-            release = fit(path, small | {"release.max_churn": churn}, previous=self.history[-1][0])
+            allowed = {"release.max_churn": churn, "release.max_retired": 1}
+            release = fit(path, small | allowed, previous=self.history[-1][0])
             assert release.keys == list(self.catalog)
             self.check(release, churn)
 
@@ -174,7 +173,7 @@ def test_any_sequence_of_changes_keeps_ids_unique_within_budget_and_retired(fit,
         @rule(rows=some)
         def add(self, rows):
             parent, rows = self.history[-1][0], sorted(set(rows))
-            release = add(parent, Catalog(pl.Series("key", map(str, rows)), vectors=pool[rows]), "vectors")
+            release = add(parent, pool[rows], keys=list(rows))
             assert set(release.keys) == {*parent.keys, *map(str, rows)}
             self.put(rows)
             if release is not parent:

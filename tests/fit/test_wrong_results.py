@@ -11,10 +11,8 @@ import pytest
 import torch
 
 import sidmill
-from sidmill.catalog.items import from_vectors
-from sidmill.commands.add import add, add_file
+from sidmill.commands.add import add
 from sidmill.errors import explained
-from sidmill.params.data import DataParams
 from sidmill.release.diff import diff
 from sidmill.release.release import table_of
 from sidmill.storage import write_json
@@ -39,7 +37,7 @@ def ids(release, rows=slice(None)):
 def test_new_rows_of_a_matrix_never_get_the_ids_of_rows_that_were_cut(fit, vectors):
     whole = fit(vectors[:100])
     cut = fit(vectors[:90], FROZEN, previous=whole)
-    grown, added = np.concatenate([vectors[:90], vectors[200:205]]), add(cut, from_vectors(vectors[200:205]), "new")
+    grown, added = np.concatenate([vectors[:90], vectors[200:205]]), add(cut, vectors[200:205])
     after_add, directly = (fit(grown, FROZEN, previous=parent) for parent in (added, cut))
     assert (after_add.keys, after_add.ids.tolist()) == (added.keys, added.ids.tolist())
     for release in (after_add, directly):
@@ -54,15 +52,15 @@ def test_new_rows_of_a_matrix_never_get_the_ids_of_rows_that_were_cut(fit, vecto
 
 @pytest.mark.parametrize("again", [lambda rows: rows + np.float32(1e-6), lambda rows: rows.astype("f2")])
 def test_add_knows_old_rows_that_were_embedded_again(first, vectors, again):
-    release = add(first, from_vectors(again(vectors[:310])), "matrix")
+    release = add(first, again(vectors[:310]))
     assert (len(release), release.ids[:300].tolist()) == (310, first.ids.tolist())
     with pytest.raises(sidmill.InputError, match="another order"):
-        add(first, from_vectors(again(vectors[:310])[::-1]), "matrix")
+        add(first, again(vectors[:310])[::-1])
 
 
 def test_add_takes_as_many_rows_as_the_release_has_from_the_same_clusters_as_new(first, vectors):
     noise = np.random.default_rng(1).normal(0, 0.3, (300, vectors.shape[1]))
-    assert len(add(first, from_vectors(vectors[:300] + noise), "matrix")) == 600
+    assert len(add(first, vectors[:300] + noise)) == 600
 
 
 @pytest.mark.parametrize("column", ["title", "time"])
@@ -104,11 +102,10 @@ def test_encode_takes_a_data_frame(first, vectors, frame):
 
 def test_add_does_not_pass_over_a_damaged_copy_of_its_result(first, vectors, tmp_path):
     np.save(tmp_path / "new.npy", vectors[300:305])
-    data = DataParams(path=str(tmp_path / "new.npy"))
-    add_file(first, data, tmp_path / "out")
+    add(first, tmp_path / "new.npy", tmp_path / "out")
     (tmp_path / "out/ids.parquet").write_bytes(b"PAR1")
     with pytest.raises(sidmill.InputError, match=r"ids\.parquet: its hash"):
-        add_file(first, data, tmp_path / "out")
+        add(first, tmp_path / "new.npy", tmp_path / "out")
 
 
 def test_a_manifest_with_any_key_edited_or_missing_is_refused(first, tmp_path):

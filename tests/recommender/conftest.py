@@ -3,8 +3,7 @@ import polars as pl
 import pytest
 
 import sidmill
-from sidmill.commands.add import add_file
-from sidmill.params.data import DataParams
+from sidmill.commands.add import add
 
 GROUPS, SIZE, OLD = 30, 10, 8  # of each group, the items from `OLD` on are added after training
 
@@ -26,7 +25,7 @@ class Shop:
         self.events = pl.DataFrame({"user": [f"u{user:03}" for user in np.arange(400).repeat(7)], "item": items})
         self.log = self.file("log", self.events)
         self.release = self.fit("release", self.old)
-        self.added = add_file(self.release, DataParams(path=str(self.file("whole", self.catalog))), folder / "added")
+        self.added = add(self.release, self.file("whole", self.catalog), folder / "added")
 
     def file(self, name, table):
         table.write_parquet(self.folder / f"{name}.parquet")

@@ -27,12 +27,8 @@ def shop(tmp_path_factory):
 @pytest.fixture(scope="session")
 def marked_up(shop):
     """The report of a child of `shop` whose one new item fits badly, and has markup for a key and a title."""
-    from sidmill.catalog.items import Catalog
-    from sidmill.commands.add import add
-
-    text = pl.Series([MARKUP])
-    catalog = Catalog(text.alias("key"), titles=text, vectors=np.linspace(-9, 9, 16, dtype=np.float32)[None])
-    add(sidmill.load(shop), catalog, "new items").save(shop.with_name("child"))
+    item = {"id": [MARKUP], "title": [MARKUP], "embedding": np.linspace(-9, 9, 16, dtype=np.float32)[None]}
+    sidmill.add(shop, item, shop.with_name("child"))
     return shop.with_name("child") / "report.html", MARKUP
 
 

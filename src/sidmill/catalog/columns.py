@@ -7,19 +7,31 @@ from collections.abc import Iterable, Sequence
 from sidmill.errors import InputError
 
 ITEM = ("itemid", "movieid", "productid", "pid", "parentasin", "asin", "sku", "itemkey", "item", "iid")
-KEY = (*ITEM[:-2], "key", "id", "uuid", *ITEM[-2:])
-TITLE = ("title", "movietitle", "producttitle", "itemtitle", "productname", "itemname", "name", "headline")
-DETAILS = (
-    *("description", "productdescription", "itemdescription", "desc", "text", "summary", "overview", "abstract"),
-    *("body", "content", "features", "brand", "author", "authors", "artist", "categories", "category"),
-    *("genres", "genre", "class", "tags"),
+KEY = ("urlhandle", *ITEM[:-2], "key", "id", "uuid", *ITEM[-2:])
+TITLE = (
+    *("appname", "title", "movietitle", "producttitle", "itemtitle", "productname", "itemname", "name", "headline"),
+    *("prodname", "caption"),
 )
+DETAILS = (
+    *("description", "productdescription", "itemdescription", "desc", "detaildesc", "text", "summary", "overview"),
+    *("abstract", "body", "bodyhtml", "content", "features", "brand", "vendor", "author", "authors", "artist"),
+    *("categories", "category", "genres", "genre", "class", "type", "tags"),
+)
+# The first releases did not know these names, and their items would look edited if such columns now joined the text.
+LATER = {"urlhandle", "appname", "prodname", "caption", "detaildesc", "bodyhtml", "vendor", "type"}
 VECTOR = ("embedding", "embeddings", "vector", "emb", "itememb", "itemembedding")
-USER = ("userid", "user", "uid", "reviewerid", "customerid", "customer", "visitorid", "sessionid", "session")
+USER = (
+    *("userid", "user", "uid", "reviewerid", "customerid", "customer", "visitorid", "sessionid", "session"),
+    "username",
+)
+HISTORY = ("itemidlist", "history", "historyitemid", "historyitemids", "itemhistory", "sequence", "itemseq", "seq")
+TARGET = ("target", "targetitem", "targetid", "targetitemid", "nextitem", "label")  # the item that follows a history
 TIME = (
     *("timestamp", "unixreviewtime", "eventtime", "datetime", "createdat", "date", "time", "ts", "eventdate"),
-    *("ratedat", "orderdate", "purchasedate"),
+    *("ratedat", "orderdate", "purchasedate", "timems", "timestampms", "unixtime", "unixtimestamp", "tdat"),
 )
+EVENT = ("eventtype", "event", "eventname", "behaviortype", "behavior", "behaviour", "action", "actiontype", "type")
+USUAL = {*KEY, *TITLE, *DETAILS, *VECTOR, *USER, *HISTORY, *TIME}
 
 
 def plain(name: str) -> str:
@@ -49,15 +61,15 @@ def usual(columns: Sequence[str], names: Iterable[str], param: str, source: obje
     return None
 
 
-def only_id(columns: Sequence[str]) -> str | None:
-    """The one column named like `song_id` or `trackId`, if there is just one."""
-    found = [column for column in columns if re.search(r"([\W_](?i:id)|[a-z]I[dD])(:token)?$", column)]
-    return found[0] if len(found) == 1 else None
+def like_ids(columns: Sequence[str]) -> list[str]:
+    """The columns named like `song_id` or `trackId`."""
+    return [column for column in columns if re.search(r"([\W_](?i:id)|[a-z]I[dD])(:token)?$", column)]
 
 
-def missing(what: str, columns: Sequence[str], param: str, source: object) -> InputError:
+def missing(what: str, columns: Sequence[str], param: str, source: object, names_param: str) -> InputError:
     return InputError(
-        f"{source}: no {what} column among {listed(columns)}. Name it with {param}, or add a header if there is none."
+        f"{source}: no {what} column among {listed(columns)}. Name it with {param}. "
+        f"If the file has no header, name its columns in order with {names_param}."
     )
 
 

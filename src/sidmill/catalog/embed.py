@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache as remembered
 from itertools import product
 from pathlib import Path
@@ -15,7 +15,7 @@ from tqdm import tqdm
 from sidmill.catalog import cache as shards
 from sidmill.catalog.vectors import allocate
 from sidmill.errors import InputError, SidmillError
-from sidmill.params.data import EncoderParams
+from sidmill.params.data import INPUT_VERSION, EncoderParams
 from sidmill.storage import file_hash, fingerprint
 
 log = logging.getLogger("sidmill")
@@ -32,33 +32,49 @@ def embed(
 ) -> np.ndarray:
     """One unit-length float32 vector per text. A large result is memory-mapped, beside the cache if there is one."""
     series = _as_series(texts).str.slice(0, CHARACTERS_PER_TOKEN * params.max_tokens)
-    source, revision = _resolve(params)
-    folder = None
-    if cache is not None:
-        folder = cache / fingerprint([revision, params.max_tokens, params.precision])
-        folder.mkdir(parents=True, exist_ok=True)
-    names, firsts, name_of_row = np.unique(shards.digests(series), return_index=True, return_inverse=True)
+    source, revision = resolve(params.name, params.revision, "encoder.")
+    settings = [revision, params.max_tokens, params.precision]
+    if params.version != 1 or params.prompt is not None:
+        settings += [params.version or INPUT_VERSION, params.prompt]
+
+    def encode(rows: np.ndarray, advance: Callable[[int], object]) -> np.ndarray:
+        from sidmill.catalog.encoder import load
+
+        return load(params, source, revision, device).encode(series.gather(rows).to_list(), advance)
+
+    # Texts of like length share a shard, so that few of its batches are part empty.
+    lengths = series.str.len_bytes().to_numpy()
+    folder = cache and cache / fingerprint(settings)
+    return cached(shards.digests(series), lengths, encode, folder, SHARD_TEXTS, "text", params.name)
+
+
+def cached(
+    digests: np.ndarray,
+    order: np.ndarray,
+    encode: Callable[[np.ndarray, Callable[[int], object]], np.ndarray],
+    folder: Path | None,
+    shard: int,
+    unit: str,
+    model: str,
+) -> np.ndarray:
+    """A vector for each digest. Rows that `folder` lacks go to `encode` once each, a shard at a time, by `order`."""
+    names, firsts, name_of_row = np.unique(digests, return_index=True, return_inverse=True)
     done = np.zeros(len(names), bool)
 
     def gathered() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         if folder:
+            folder.mkdir(parents=True, exist_ok=True)
             yield from shards.find(folder, names)
         todo = np.flatnonzero(~done)
         if folder:
-            log.info(f"Text vectors: {done.sum():,} from the cache, {len(todo):,} to embed with {params.name}.")
-        if not len(todo):
-            return
-        from sidmill.catalog.encoder import load
-
-        encoder = load(params, source, revision, device)
-        # Texts of like length share a shard, so that few of its batches are part empty.
-        todo = todo[np.argsort(series.str.len_bytes().to_numpy()[firsts[todo]], kind="stable")]
+            log.info(f"{unit.title()} vectors: {done.sum():,} from the cache, {len(todo):,} to embed with {model}.")
+        todo = todo[np.argsort(order[firsts[todo]], kind="stable")]
         with tqdm(
-            total=len(names), initial=int(done.sum()), desc="Embedding", unit="text", delay=1, mininterval=1
+            total=len(names), initial=int(done.sum()), desc="Embedding", unit=unit, delay=1, mininterval=1
         ) as bar:
-            for start in range(0, len(todo), SHARD_TEXTS):
-                part = todo[start : start + SHARD_TEXTS]
-                block = encoder.encode(series.gather(firsts[part]).to_list(), bar.update)
+            for start in range(0, len(todo), shard):
+                part = todo[start : start + shard]
+                block = encode(firsts[part], bar.update)
                 if folder:
                     shards.write_shard(folder, names[part], block)
                 yield part, block
@@ -66,13 +82,13 @@ def embed(
     vectors = np.empty((0, 0), np.float32)
     for part, block in gathered():
         if not len(vectors):
-            vectors = allocate(len(series), block.shape[1], np.float32, folder)
+            vectors = allocate(len(digests), block.shape[1], np.float32, folder)
         vectors[firsts[part]] = block
         done[part] = True
     originals = firsts[name_of_row]
-    repeats = np.flatnonzero(originals != np.arange(len(series)))
-    for start in range(0, len(repeats), SHARD_TEXTS):
-        rows = repeats[start : start + SHARD_TEXTS]
+    repeats = np.flatnonzero(originals != np.arange(len(digests)))
+    for start in range(0, len(repeats), shard):
+        rows = repeats[start : start + shard]
         vectors[rows] = vectors[originals[rows]]
     return vectors
 
@@ -93,23 +109,23 @@ def _as_series(texts: Sequence[str] | pl.Series) -> pl.Series:
 
 def encoder_revision(params: EncoderParams) -> str:
     """What pins the encoder: its hub commit, or a hash of the content of its folder."""
-    return _resolve(params)[1]
+    return resolve(params.name, params.revision, "encoder.")[1]
 
 
-def _resolve(params: EncoderParams) -> tuple[str, str]:
-    """The folder or full hub name to load, and its revision."""
-    folder = Path(params.name).expanduser()
+def resolve(name: str, wanted: str | None, param: str) -> tuple[str, str]:
+    """The folder or full hub name to load, and its revision. `param` is what the two params' names start with."""
+    folder = Path(name).expanduser()
     if folder.is_dir():
         revision = _folder_revision(folder)
-        if params.revision not in (None, revision):
+        if wanted not in (None, revision):
             raise InputError(
                 f"{folder}: the encoder's files have changed: they hash to {revision}, but revision "
-                f"{params.revision} is asked for. Restore them, or fit again with no encoder.revision."
+                f"{wanted} is asked for. Restore them, or fit again with no {param}revision."
             )
         return str(folder), revision
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", params.name):
-        raise InputError(f'encoder.name: "{params.name}" is not a folder, nor a hub name such as "owner/model".')
-    return _hub_revision(params.name, params.revision)
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        raise InputError(f'{param}name: "{name}" is not a folder, nor a hub name such as "owner/model".')
+    return _hub_revision(name, wanted, param)
 
 
 def _folder_revision(folder: Path) -> str:
@@ -129,7 +145,7 @@ def _hash(path: Path, size: int, changed: int) -> str:
 
 
 @remembered
-def _hub_revision(name: str, revision: str | None) -> tuple[str, str]:
+def _hub_revision(name: str, revision: str | None, param: str) -> tuple[str, str]:
     if "/" in name and re.fullmatch(r"[0-9a-f]{40}", revision or ""):
         return name, str(revision)
     from huggingface_hub import errors, hf_hub_download
@@ -145,11 +161,11 @@ def _hub_revision(name: str, revision: str | None) -> tuple[str, str]:
     status = getattr(getattr(failure.__cause__ or failure, "response", None), "status_code", None)
     if isinstance(failure, errors.LocalEntryNotFoundError) and status not in (401, 403, 404):
         raise SidmillError(
-            f'encoder.name: "{name}" is not downloaded, and the Hugging Face hub cannot be reached. '
+            f'{param}name: "{name}" is not downloaded, and the Hugging Face hub cannot be reached. '
             "Connect, or name a folder that holds the model."
         )
     at = f' at revision "{revision}"' if revision else ""
     raise InputError(
-        f'encoder.name: "{name}" is not a folder, and the Hugging Face hub has no such model{at}. '
+        f'{param}name: "{name}" is not a folder, and the Hugging Face hub has no such model{at}. '
         "Check the spelling, or set HF_TOKEN if it is private."
     )

@@ -27,15 +27,23 @@ TOKENIZE_AT_ONCE = 2_048
 class Encoder:
     def __init__(self, params: EncoderParams, source: str, revision: str | None, device: str) -> None:
         self.device = torch.device(device)
-        self.model = _load(params.name, source, revision, device)
+        fast = params.precision == "auto" and fast_at_bfloat16(self.device)
+        dtype, legacy = torch.bfloat16 if fast else torch.float32, params.version == 1
+        self.model = _load(params.name, source, revision, device, None if legacy else dtype).eval()
         self.static = math.isinf(self.model.max_seq_length or 0)  # a table of token vectors has no length limit
         if not self.static:
             self.model.max_seq_length = min(params.max_tokens, self.model.max_seq_length or params.max_tokens)
+        if legacy or self.static:  # a cast rounds buffers too, such as rotary frequencies
+            self.model.to(torch.float32 if self.static else dtype)
         self.lock = threading.Lock()  # a fast tokenizer cannot be shared between threads
-        self.prompt = self.model.prompts.get(self.model.default_prompt_name) or None
         self.name = params.name
-        fast = params.precision == "auto" and not self.static and fast_at_bfloat16(self.device)
-        self.model.to(torch.bfloat16 if fast else torch.float32).eval()
+        # As `encode_document` does. The first releases did as `encode` does, and kept every dimension.
+        prompts = self.model.prompts
+        named = [name for name in ("document", "passage", "corpus") if name in prompts and not legacy]
+        own = prompts.get(named[0] if named else self.model.default_prompt_name)
+        self.prompt = (own if params.prompt is None else params.prompt) or None
+        self.task = {} if legacy else {"task": "document"}
+        self.width = None if legacy else self.model.truncate_dim
 
     def encode(self, texts: Sequence[str], advance: Callable[[int], object]) -> np.ndarray:
         """Unit-length float32 vectors. `advance` is told of each batch's texts as it is done."""
@@ -54,17 +62,21 @@ class Encoder:
     @torch.inference_mode()
     def _forward(self, batch: tuple[np.ndarray, dict[str, Any]]) -> tuple[np.ndarray, torch.Tensor]:
         rows, features = batch
-        return rows, self.model(dict(features))["sentence_embedding"][: len(rows)].float()
+        return rows, self.model(dict(features), **self.task)["sentence_embedding"][: len(rows), : self.width].float()
 
     def _batches(self, texts: Sequence[str]) -> Iterator[tuple[np.ndarray, dict[str, Any]]]:
         """The rows of `texts` in each batch, and the model's input for it."""
+        from sentence_transformers.util import batch_to_device
+
         if self.static:
-            features = self.model.preprocess(list(texts), prompt=self.prompt)
-            yield np.arange(len(texts)), {name: value.to(self.device) for name, value in features.items()}
+            features = self.model.preprocess(list(texts), prompt=self.prompt, **self.task)
+            yield np.arange(len(texts)), batch_to_device(features, self.device)
             return
         groups: dict[int, list[tuple[torch.Tensor, dict[str, torch.Tensor]]]] = {}
         for start in range(0, len(texts), TOKENIZE_AT_ONCE):
-            features = self.model.preprocess(list(texts[start : start + TOKENIZE_AT_ONCE]), prompt=self.prompt)
+            features = self.model.preprocess(
+                list(texts[start : start + TOKENIZE_AT_ONCE]), prompt=self.prompt, **self.task
+            )
             mask = features["attention_mask"].bool()
             per_token = {name: value for name, value in features.items() if getattr(value, "shape", None) == mask.shape}
             counts = mask.sum(dim=1)
@@ -90,13 +102,16 @@ def load(params: EncoderParams, source: str, revision: str, device: str) -> Enco
     return Encoder(params, source, None if Path(source).is_dir() else revision, device)
 
 
-def _load(name: str, source: str, revision: str | None, device: str) -> Any:
+def _load(name: str, source: str, revision: str | None, device: str, dtype: torch.dtype | None) -> Any:
     from sentence_transformers import SentenceTransformer
     from transformers.utils import logging as transformers_logging
 
     transformers_logging.disable_progress_bar()
     try:
-        return SentenceTransformer(source, revision=revision, device=device, trust_remote_code=False)
+        options = {"dtype": dtype} if dtype else None
+        return SentenceTransformer(
+            source, revision=revision, device=device, trust_remote_code=False, model_kwargs=options
+        )
     except (OSError, ValueError, ImportError, LookupError, TypeError, SafetensorError) as error:
         cause = "it needs its own code run, which sidmill never does" if "trust_remote_code" in str(error) else error
         raise InputError(f'encoder.name: cannot load "{name}": {str(cause).strip().splitlines()[0]}') from None

@@ -1,7 +1,5 @@
 """The largest input that sidmill takes. docs/inputs.md states each of these."""
 
-from pathlib import Path
-
 from sidmill.errors import InputError
 
 MAX_ITEMS = 200_000_000
@@ -18,12 +16,12 @@ ANY_EXPANSION_BYTES = 64 * 2**20
 ANY_PARQUET_EXPANSION_BYTES = 2**30  # Parquet stores a repeated value once, so honest files can pack very well
 
 
-def check_unpacked(path: Path, packed: int, size: int, allowance: int = ANY_EXPANSION_BYTES) -> None:
+def check_unpacked(path: object, packed: int, size: int, allowance: int = ANY_EXPANSION_BYTES) -> None:
     if size > max(allowance, MAX_EXPANSION * packed):
         raise InputError(f"{path}: unpacks to over {MAX_EXPANSION} times its size, which is past the limit.")
 
 
-def check_text_size(path: Path, size: int) -> None:
+def check_text_size(path: object, size: int) -> None:
     if size > MAX_TEXT_BYTES:
         raise InputError(f"{path}: over the limit of {MAX_TEXT_BYTES / 2**30:g} GiB for text. Save it as Parquet.")
 

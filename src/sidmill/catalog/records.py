@@ -1,23 +1,26 @@
-"""JSON and JSON Lines as rows of text.
+"""JSON, JSON Lines and lines of Python dicts as rows of text.
 
 The standard library parses them, because Polars wants one type in each field and real exports mix them.
 """
 
+import ast
 import json
 import re
+import warnings
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any, TextIO
 
 import polars as pl
 
 from sidmill.catalog import limits
 from sidmill.catalog.columns import plain, quoted
-from sidmill.catalog.source import LINE, place
+from sidmill.catalog.source import LINE, Address, place, suffix
 from sidmill.errors import InputError
 
-ENTRY_KEY = "(entry key)"  # the column for the keys of {key: record}
+ENTRY_KEY = "(entry key)"  # the column for the keys of {key: record} and {key: list}
+ENTRY_LIST = "(entry list)"
+NUMBER = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d+)?")
 
 
 class _Pairs(list[tuple[str, Any]]):
@@ -28,13 +31,16 @@ class _Pairs(list[tuple[str, Any]]):
 _decode = json.JSONDecoder(object_pairs_hook=_Pairs, parse_int=str, parse_float=str, parse_constant=float).decode
 
 
-def parse_json(text: TextIO, path: Path, names: Collection[str]) -> pl.DataFrame:
-    """JSON Lines, an array of records, LC-Rec's `{key: record}`, or LC-Rec's `{user: [items]}`."""
+def parse_json(text: TextIO, path: Address, names: Collection[str]) -> pl.DataFrame:
+    """A record a line, an array of records, `{key: record}`, `{key: list}`, or the values of each column."""
     lines = ((number, line) for number, line in enumerate(text, 1) if line.strip())
     head = list(islice(lines, 2))
     if not head:
         raise InputError(f"{path}: the file is empty.")
-    by_line = re.search(r"\.(jsonl|ndjson)(\.gz)?$", path.name.lower()) and head[0][1].strip()[0] != "["
+    if re.match(r"\s*\{u?'", head[0][1]):  # as Amazon's 2014 files and Steam's were printed
+        with warnings.catch_warnings(action="ignore"):  # of escapes such as \/
+            return _from_records(((number, _literal(line, path, number)) for number, line in chain(head, lines)), path)
+    by_line = suffix(path) != ".json" and head[0][1].strip()[0] != "["
     if (by_line or len(head) == 2) and re.fullmatch(r"\s*\{.*\}\s*", head[0][1]):
         return _from_records(((number, _json(line, path, number)) for number, line in chain(head, lines)), path)
     text.seek(0)
@@ -46,19 +52,45 @@ def parse_json(text: TextIO, path: Path, names: Collection[str]) -> pl.DataFrame
     arrays = [value for _, value in document if type(value) is list]
     if len(arrays) == 1 and arrays[0] and isinstance(arrays[0][0], _Pairs):  # {"count": 2, "items": [{...}, {...}]}
         return _from_array(arrays[0], path)
+    fields = [name for name, _ in document]
+    by_column = len(fields) <= limits.MAX_COLUMNS and sum(plain(name) in names for name in fields) > 1
+    if by_column and all(isinstance(value, _Pairs) for _, value in document):  # as pandas saves: {column: {row: value}}
+        rows = [[row for row, _ in column] for _, column in document]
+        if all(each == rows[0] for each in rows) and not any(plain(row) in names for row in rows[0][:100]):
+            arrays = [[value for _, value in column] for _, column in document]
     if not arrays or len(arrays) < len(document):
         return _from_records(_keyed(document, path), path)
-    fields = [name for name, _ in document]
-    if len(set(map(len, arrays))) == 1 and sum(plain(name) in names for name in fields) > 1:  # a list per column
+    if by_column and len(set(map(len, arrays))) == 1:
         return _from_array((_Pairs(zip(fields, row, strict=True)) for row in zip(*arrays, strict=True)), path)
-    return _from_histories(document, path)
+    return _from_lists(document, path)
 
 
-def _from_array(records: Iterable[Any], path: Path) -> pl.DataFrame:
+def _literal(text: str, path: Address, line: int) -> Any:
+    """A Python literal as JSON would give it. Nothing in it is run."""
+
+    def value(node: Any) -> Any:
+        if isinstance(node, ast.Dict):
+            return _Pairs((str(value(key)), value(inner)) for key, inner in zip(node.keys, node.values, strict=True))
+        if isinstance(node, ast.List | ast.Tuple):
+            return [value(inner) for inner in node.elts]
+        if isinstance(node, ast.Name) and node.id == "nan":
+            return None
+        found = node.value if isinstance(node, ast.Constant) else ast.literal_eval(node)
+        if type(found) is str and not found.isascii():  # Python 2 prints an emoji as two halves
+            return found.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        return None if found is None else str(found)
+
+    try:
+        return value(ast.parse(text.strip(), mode="eval").body)
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        raise InputError(f"{path}, line {line}: not a Python dict of plain values, as the first line is.") from None
+
+
+def _from_array(records: Iterable[Any], path: Address) -> pl.DataFrame:
     return _from_records(((-number, record) for number, record in enumerate(records, 1)), path)
 
 
-def _json(text: str, path: Path, line: int) -> Any:
+def _json(text: str, path: Address, line: int) -> Any:
     try:
         return _decode(text.rstrip())
     except json.JSONDecodeError as error:
@@ -68,28 +100,29 @@ def _json(text: str, path: Path, line: int) -> Any:
         raise InputError(f"{path}, line {line}: the JSON is nested too deeply.") from None
 
 
-def _keyed(document: _Pairs, path: Path) -> Iterator[tuple[int, Any]]:
+def _keyed(document: _Pairs, path: Address) -> Iterator[tuple[int, Any]]:
     for number, (key, record) in enumerate(document, 1):
         if not isinstance(record, _Pairs):
             raise InputError(f'{path}, entry {number}: {quoted(key)} must hold a record such as {{"title": "..."}}.')
         yield -number, _Pairs([(ENTRY_KEY, key), *record])
 
 
-def _from_histories(document: _Pairs, path: Path) -> pl.DataFrame:
+def _from_lists(document: _Pairs, path: Address) -> pl.DataFrame:
+    """Each user's history, or each item's vector."""
     entries: dict[str, int] = {}
-    for number, (user, items) in enumerate(document, 1):
-        if entries.setdefault(user, number) != number:
-            raise InputError(f"{path}, entry {number}: user {quoted(user)} also appears on entry {entries[user]}.")
-        if not all(type(item) is str for item in items):
-            raise InputError(f"{path}, entry {number}: {quoted(user)} must hold a list of item keys.")
-    frame = pl.DataFrame(
-        {"user": list(entries), "item": [items for _, items in document], LINE: [-n for n in entries.values()]},
-        schema={"user": pl.String, "item": pl.List(pl.String), LINE: pl.Int64},
+    for number, (key, values) in enumerate(document, 1):
+        if entries.setdefault(key, number) != number:
+            raise InputError(f"{path}, entry {number}: {quoted(key)} also appears on entry {entries[key]}.")
+        if not all(type(value) is str for value in values):
+            raise InputError(f"{path}, entry {number}: {quoted(key)} must hold a list of item keys or of numbers.")
+    return pl.DataFrame(
+        [list(entries), [values for _, values in document], [-number for number in entries.values()]],
+        schema={ENTRY_KEY: pl.String, ENTRY_LIST: pl.List(pl.String), LINE: pl.Int64},
+        orient="col",
     )
-    return frame.explode("item", empty_as_null=False)
 
 
-def _from_records(records: Iterable[tuple[int, Any]], path: Path) -> pl.DataFrame:
+def _from_records(records: Iterable[tuple[int, Any]], path: Address) -> pl.DataFrame:
     chunks, fields = [], set()
     records = iter(records)
     while batch := list(islice(records, 2_000)):
@@ -116,7 +149,11 @@ def _from_records(records: Iterable[tuple[int, Any]], path: Path) -> pl.DataFram
 
 
 def _flat(value: Any) -> str:
-    """A list or object as the text of its values."""
+    """A list or object as the text of its values. What would make it pass for a shorter or denser vector is kept."""
+    if _is_numbers(value):
+        return ", ".join("null" if number is None else str(number) for number in value)
+    if isinstance(value, _Pairs) and sum(_is_numbers(inner) for _, inner in value) > 1:  # indices and values
+        return ", ".join(f"{name}: [{_flat(inner)}]" for name, inner in value)
     parts, pending = [], [value]
     while pending:
         value = pending.pop()
@@ -125,3 +162,12 @@ def _flat(value: Any) -> str:
         elif value not in (None, ""):
             parts.append(str(value))
     return ", ".join(parts)
+
+
+def _is_numbers(value: Any) -> bool:
+    """Whether it is a flat list that starts with numbers, perhaps after nulls."""
+    if type(value) is not list:
+        return False
+    start = list(islice((each for each in value if each is not None), 3))
+    numbers = bool(start) and all(type(each) is str and NUMBER.fullmatch(each) for each in start)
+    return numbers and "" not in value and set(map(type, value)) <= {str, float, type(None)}

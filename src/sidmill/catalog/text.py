@@ -1,6 +1,8 @@
 """An item's fields as the one plain text that the encoder reads."""
 
+import ast
 import html
+import warnings
 from collections.abc import Sequence
 
 import polars as pl
@@ -12,6 +14,7 @@ TAGS = (
     "tbody|td|tfoot|th|thead|title|tr|tt|u|ul"
 )
 MARKUP = rf"(?is)<!--.*?-->|<script\b.*?</script>|<style\b.*?</style>|</?(?:{TAGS})(?:\s[^<>]*)?/?>"
+QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 SPACE = r"[\s\p{Cc}\u{200b}\u{feff}]"
 UNTIDY_SPACE = rf"{SPACE}{{2,}}|[{SPACE}&&[^ ]]"  # leaving single spaces unmatched is much quicker
 
@@ -27,6 +30,25 @@ def clean(values: pl.Series) -> pl.Series:
         text = text.scatter(escaped, [html.unescape(value) for value in text.gather(escaped)])
     text = text.str.replace_all(MARKUP, " ").str.replace_all(UNTIDY_SPACE, " ").str.strip_chars()
     return text.str.normalize("NFC").str.replace_many(LOOKALIKES)
+
+
+def unprinted(values: pl.Series) -> pl.Series:
+    """A column of lists printed as text, such as `['Drama', 'War']`, as the lists' own text would be."""
+    if values.dtype != pl.String:
+        return values
+    rows = values.str.contains(rf"^\s*(?:\[\s*\]|(?:[\[\],\s]*u?(?:{QUOTED}))+[\],\s]*\])\s*$").arg_true()
+    if not len(rows) or not values.gather(rows).str.contains(r"^\s*\[").all():
+        return values
+
+    def joined(parts: list[str]) -> str:
+        try:
+            parts = [ast.literal_eval(part) if "\\" in part else part[1:-1] for part in parts]
+        except (SyntaxError, ValueError):
+            parts = [part[1:-1] for part in parts]
+        return ", ".join(filter(None, parts)).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+    with warnings.catch_warnings(action="ignore"):  # of escapes such as \/
+        return values.clone().scatter(rows, list(map(joined, values.gather(rows).str.extract_all(QUOTED).to_list())))
 
 
 def _as_text(values: pl.Expr, dtype: pl.DataType) -> pl.Expr:

@@ -1,16 +1,21 @@
 """A column of times, however they are spelled, as numbers that sort. Dates that read two ways are refused."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import date
 
 import polars as pl
 
-from sidmill.catalog.columns import quoted
-from sidmill.catalog.tables import Table, first
+from sidmill.catalog.columns import listed, plain, quoted
+from sidmill.catalog.tables import Table, first, is_empty
 from sidmill.errors import InputError
 
 # Unix times from 1973 to 2100. The range spans less than 1,000 times, so a number's size gives its unit.
 UNIX_SECONDS = (10**8, 41 * 10**8)
+UNITS = {"seconds": 1, "milliseconds": 10**3, "microseconds": 10**6, "nanoseconds": 10**9}
+DAY_NUMBERS = {"the form 20200325": (19_700_101, 21_001_231), "Excel's day numbers": (25_569, 73_051)}
+SAMPLE = 5_000  # rows by which a column's kind is judged
 
 # Each of these is tried after "-", "/", "." and "," between the parts of a date have become one space.
 PLAIN_DAYS = ("%Y %m %d", "%d %B %Y", "%B %d %Y", "%d %B %y", "%B %d %y", "%Y %B %d")
@@ -33,22 +38,93 @@ def end_of_day(day: date) -> int:
 
 
 def read_times(table: Table, name: str, time_format: str | None) -> Times:
+    """The column must have no empty cell."""
     values = table.column(name)
-    if values.dtype.is_float():
-        values = values.fill_nan(None)
+    if values.dtype.is_nested():
+        raise InputError(f"{table.path}: column {quoted(name)} holds lists of times. Give a row to each interaction.")
     if values.dtype not in (pl.Date, pl.Datetime) and (time_format or not values.dtype.is_numeric()):
-        values = values.cast(pl.String).str.strip_chars().replace("", None)
-    if (row := first(values.is_null())) is not None:
-        raise table.error(row, f"the time in column {quoted(name)} is empty.")
+        values = values.cast(pl.String).str.strip_chars()
     if values.dtype == pl.String:
         values = _with_format(table, values, time_format) if time_format else _parse(table, values)
     if not values.dtype.is_numeric():
         return Times(values.dt.epoch("us"), 10**6)
     if values.dtype != pl.Int64 and (row := first(~(values.cast(pl.Float64).abs() < 2.0**63))) is not None:
         raise table.error(row, f"{values[row]} is not a time.")
-    middle = float(values.cast(pl.Float64).median())  # type: ignore[arg-type]
-    units = (unit for unit in (1, 10**3, 10**6, 10**9) if UNIX_SECONDS[0] <= middle / unit <= UNIX_SECONDS[1])
-    return Times(values, next(units, None))
+    return Times(values, _unit(table, values))
+
+
+def _unit(table: Table, numbers: pl.Series) -> int | None:
+    """How many of these numbers make a second, or None if they are not Unix times."""
+    spaced = numbers.gather_every(len(numbers) // SAMPLE + 1).cast(pl.Int64).cast(pl.String)
+    if any(_spells(spaced, length, form) for length, form in [(10, "%Y%m%d%H"), (12, "%Y%m%d%H%M")]):
+        return None
+    if not _spells(spaced, 8, "%Y%m%d") and any(_spells(spaced.str.zfill(8), 8, f) for f in ("%d%m%Y", "%m%d%Y")):
+        advice = 'Give their order in data.time_format, such as "%d%m%Y".'
+        raise table.error(0, f"times such as {numbers[0]} look like dates that end in the year. {advice}")
+    sizes = numbers.cast(pl.Float64)
+    spans = {name: (UNIX_SECONDS[0] * unit, UNIX_SECONDS[1] * unit) for name, unit in UNITS.items()} | DAY_NUMBERS
+    within = {name: sizes.is_between(*span) for name, span in spans.items()}
+    usual, other, *_ = sorted(spans, key=lambda name: -within[name].sum())
+    covered = sum(map(pl.Series.sum, within.values())) > 0.95 * len(numbers)
+    if covered and (row := first(within[other])) is not None:
+        raise table.error(row, f"time {numbers[row]} is in {other}, but others are in {usual}. Give them all one unit.")
+    return UNITS.get(usual) if 2 * within[usual].sum() >= len(numbers) else None
+
+
+def _spells(digits: pl.Series, length: int, form: str) -> bool:
+    if not (digits.str.len_bytes() == length).all():
+        return False
+    if form.endswith("%H"):  # Polars takes no hour without its minute
+        digits, form = digits + "00", form + "%M"
+    return bool(digits.str.to_datetime(form, strict=False).dt.year().is_between(1900, 2099).fill_null(False).all())
+
+
+def _sample(table: Table, names: Sequence[str]) -> Table:
+    """Rows from all over the table that have a value in each of these columns, unless it has none at all."""
+    sample = table.only(pl.int_range(table.height, eager=True) % (table.height // SAMPLE + 1) == 0)
+    frame = sample.frame.select(pl.nth([table.columns.index(name) for name in names])).collect()
+    sample = replace(sample, frame=frame.lazy(), schema=frame.schema)
+    for name in names:
+        if (filled := ~is_empty(sample.column(name))).any():
+            sample = sample.only(filled)
+    return sample
+
+
+def is_dated(table: Table, name: str, time_format: str | None) -> bool:
+    """Whether a column holds dates or Unix times, though perhaps in an order that is in doubt."""
+    sample = _sample(table, [name])
+    try:
+        return not is_empty(sample.column(name)).any() and bool(read_times(sample, name, time_format).per_second)
+    except InputError as error:
+        return "reads two ways" in str(error) or "one unit" in str(error)
+
+
+def choose_column(table: Table, names: Sequence[str], time_format: str | None) -> str:
+    """Of several columns named like times, in order of preference, the finest of those that agree with the dates."""
+    sample = _sample(table, names)
+    read = {}
+    for name in names:
+        with suppress(InputError):
+            if not is_empty(sample.column(name)).any():
+                read[name] = read_times(sample, name, time_format)
+    dates = {name: times.ticks / times.per_second for name, times in read.items() if times.per_second}
+    whole = {*map(plain, dates), *({"timestamp"} & set(map(plain, names)))} - {"date"}
+    if {"date", "time"} <= set(map(plain, names)) and not whole:
+        raise InputError(f"{table.path}: it has a date and a time column. Join them, or choose with data.time_column.")
+    if not dates or (names[0] not in read and not time_format):
+        return names[0]
+    (lead, seconds), *others = dates.items()
+    for name, other in others:
+        if ((seconds - other).abs() > 2 * 86_400).mean() > 0.01:  # type: ignore[operator]
+            if plain(lead) == "eventtime":  # which says whose time it is
+                return lead
+            raise InputError(
+                f"{table.path}: columns {listed([lead, name])} hold different times. Choose with data.time_column."
+            )
+    in_step = [
+        name for name in read if pl.DataFrame({"a": read[name].ticks, "b": seconds}).sort("a", "b")["b"].is_sorted()
+    ]
+    return max([*dates, *in_step], key=lambda name: read[name].ticks.n_unique())
 
 
 def _with_format(table: Table, values: pl.Series, time_format: str) -> pl.Series:
@@ -88,28 +164,34 @@ def _parse_dates(table: Table, values: pl.Series) -> pl.Series:
         .str.replace(r" ([+-]\d\d(:?\d\d)?)$", "${1}")
         .str.strip_chars()
     )
-    orders: list[tuple[str, ...]] = [DAY_FIRST]
-    if tidy.str.contains(r"^\d\d? \d").any():
-        orders.append(MONTH_FIRST)
-    if values.str.contains(r"^\d\d-\d\d-\d\d\b").any():
-        orders.append(YEAR_FIRST)
-    readings = [_parse_as(tidy, PLAIN_DAYS + order) for order in orders]
-    whole = [parsed for parsed in readings if not parsed.null_count()]
-    if not whole:
-        row = max(first(parsed.is_null()) or 0 for parsed in readings)
-        raise table.error(
-            row,
-            f"time {quoted(values[row])} is not a number or a date spelled like the others. "
-            'Fix it, or give the spelling in data.time_format, such as "%d/%m/%Y %H:%M".',
-        )
-    if (differs := first(whole[0] != whole[-1])) is not None:
-        mark = next((letter for letter in values[differs] if not letter.isalnum()), "/")
-        raise table.error(
-            differs,
-            f"date {quoted(values[differs])} reads two ways. Give the order of day and month in data.time_format, "
-            f'such as "%d{mark}%m{mark}%Y" or "%m{mark}%d{mark}%Y %H:%M".',
-        )
-    return whole[0]
+    # What 3/25/2020 shows of the order says nothing of 01.02.2020, so each mark is settled by itself.
+    marks = values.str.extract(r"^\d\d?([-/. ])\d").fill_null("")
+    parsed = pl.Series([None], dtype=pl.Datetime("us")).new_from_index(0, len(values))
+    for mark in marks.unique(maintain_order=True):
+        rows = (marks == mark).arg_true()
+        orders: list[tuple[str, ...]] = [DAY_FIRST, MONTH_FIRST] if mark else [DAY_FIRST]
+        if mark != "." and values.gather(rows).str.contains(r"^\d\d[-/ ]\d\d?[-/ ]\d\d?\b").any():
+            orders.append(YEAR_FIRST)
+        readings = [_parse_as(tidy.gather(rows), PLAIN_DAYS + order) for order in orders]
+        whole = [reading for reading in readings if not reading.null_count()]
+        if not whole:
+            row = rows[max(first(reading.is_null()) or 0 for reading in readings)]
+            raise table.error(
+                row,
+                f"time {quoted(values[row])} is not a number or a date spelled like the others. "
+                'Fix it, or give the spelling in data.time_format, such as "%d/%m/%Y %H:%M".',
+            )
+        year = "%y" if YEAR_FIRST in orders else "%Y"
+        other_order = mark.join(["%y", "%m", "%d"] if YEAR_FIRST in orders else ["%m", "%d", "%Y %H:%M"])
+        for other in whole[1:]:
+            if (differs := first(whole[0] != other)) is not None:
+                raise table.error(
+                    rows[differs],
+                    f"date {quoted(values[rows[differs]])} reads two ways. Give the order of its parts in "
+                    f'data.time_format, such as "%d{mark}%m{mark}{year}" or "{other_order}".',
+                )
+        parsed = whole[0] if len(rows) == len(values) else parsed.scatter(rows, whole[0])
+    return parsed
 
 
 def _parse_as(values: pl.Series, days: tuple[str, ...]) -> pl.Series:

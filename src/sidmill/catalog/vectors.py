@@ -1,10 +1,13 @@
 """Matrix files and vector columns as checked N × d arrays, never all in memory when they are large."""
 
+import json
 import pickle
+import re
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +16,15 @@ import polars as pl
 
 from sidmill.catalog import limits
 from sidmill.catalog.columns import VECTOR, listed, plain, quoted
+from sidmill.catalog.records import ENTRY_KEY
+from sidmill.catalog.source import Address, fetch, suffix
 from sidmill.catalog.tables import Table, first, readable
 from sidmill.errors import InputError, SidmillError
 
-MATRICES = (".npy", ".pt", ".pth", ".safetensors")
+MATRICES = (".npy", ".npz", ".pt", ".pth", ".safetensors", ".fvecs")
+BARE = "vectors"  # the column of a matrix that has no name
+# What numpy and torch print around the numbers.
+WRAPPING = r"\b(?:tensor|array|np\.(?:float|int)\d+)\(|\b(?:dtype|device|grad_fn|requires_grad)=[^,)]*"
 BLOCK_VALUES = 2**20
 IN_MEMORY_BYTES = 256 * 2**20
 
@@ -38,55 +46,158 @@ def _blocks(rows: int, width: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
-def read_matrix(path: Path) -> np.ndarray:
+def read_matrix(path: Address) -> np.ndarray:
+    table = read_arrays(path)
+    return read_column(table, only_matrix(table))[0]
+
+
+def read_arrays(path: Address) -> Table:
+    file = fetch(path)
     with readable(path):
-        if not path.stat().st_size:
+        if not file.stat().st_size:
             raise InputError(f"{path}: the file is empty.")
-        matrix = _load_numpy(path) if path.suffix.lower() == ".npy" else _load_tensor(path)
-    return checked(matrix, str(path))
+        load = {".npy": _load_numpy, ".npz": _load_numpy, ".fvecs": _load_fvecs}.get(suffix(path), _load_tensors)
+        return from_arrays(load(file, path), path)
 
 
-def _load_numpy(path: Path) -> np.ndarray:
+def from_arrays(content: Any, path: Address) -> Table:
+    """A matrix, `{key: vector}`, or named matrices with the keys and other columns that lie beside them."""
+    arrays = {str(name): value for name, value in content.items()} if isinstance(content, Mapping) else {BARE: content}
+    if not isinstance(content, Mapping):
+        matrices = {BARE: content if hasattr(content, "ndim") else checked(content, str(path))}
+    else:
+        matrices = {name: value for name, value in arrays.items() if _is_matrix(value)}
+    if not matrices and arrays and all(_is_matrix([value]) and _floats(value) for value in arrays.values()):
+        rows = [value.detach().cpu().float() if hasattr(value, "detach") else value for value in arrays.values()]
+        if len(arrays) > 1:
+            return from_arrays({ENTRY_KEY: list(arrays), BARE: checked(rows, str(path))}, path)
+    main = [name for name in matrices if plain(name) in VECTOR] or list(matrices)
+    if main and matrices[main[0]] is content and (content.ndim != 2 or not len(content)):
+        checked(content, str(path))
+    height = len(matrices[main[0]]) if main else max((len(v) for v in arrays.values() if _is_column(v)), default=0)
+    if not height:
+        raise InputError(f"{path}: needs an N × d matrix, but holds {listed(list(arrays))}.")
+    limits.check_count(path, height, limits.MAX_ITEMS, "items")
+    matrices = {name: matrix for name, matrix in matrices.items() if len(matrix) == height}
+    found = [pl.int_range(height, dtype=pl.UInt32, eager=True).alias(name) for name in matrices]
+    for name, value in arrays.items():
+        if (
+            isinstance(value, Mapping) and len(value) == height and re.search(r"id|key|item|asin|sku|map", plain(name))
+        ):  # {key: row} or {row: key}
+            by_row = [each for each in ({str(row): key for key, row in value.items()}, value) if _numbered(each)]
+            value = [key for _, key in sorted(by_row[0].items(), key=lambda pair: int(pair[0]))] if by_row else None
+            if value is None:
+                raise InputError(
+                    f"{path}: {quoted(name)} may hold keys, but not for rows 0 to {height - 1}. Save a list."
+                )
+        if name in matrices or not _is_column(value):
+            continue
+        if len(value) == height:
+            found.append(as_column(value, name, path))
+        elif re.search(r"(id|key)s?$", plain(name)):
+            raise InputError(f"{path}: {quoted(name)} has {len(value):,} values, but there are {height:,} rows.")
+    frame = pl.DataFrame(found)
+    return Table(path, frame.lazy(), frame.schema, height, matrices=matrices)
+
+
+def _numbered(by_row: Mapping[Any, Any]) -> bool:
+    return set(map(str, by_row)) == set(map(str, range(len(by_row))))
+
+
+def _is_matrix(value: Any) -> bool:
+    if isinstance(value, list | tuple) and value:
+        return isinstance(value[0], list | tuple) or getattr(value[0], "ndim", 0) == 1
+    return getattr(value, "ndim", 0) == 2 and not (value.shape[1] == 1 and not _floats(value))
+
+
+def _is_column(value: Any) -> bool:
+    return isinstance(value, list | tuple | range | pl.Series) or getattr(value, "ndim", 0) in (1, 2)
+
+
+def _floats(value: Any) -> bool:
+    return "float" in str(getattr(value, "dtype", None) or type(next(iter(value), None)))
+
+
+def as_column(values: Any, name: str, path: Address) -> pl.Series:
+    """A list, array or tensor of one value for each row."""
     try:
-        return np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, OverflowError, SyntaxError) as error:
-        raise InputError(f"{path}: not a whole .npy matrix of numbers ({str(error).splitlines()[0]}).") from None
+        if hasattr(values, "tolist"):
+            values = (values.reshape(len(values)) if values.ndim == 2 else values).tolist()
+        column = pl.Series(name, list(values))
+        return column.cast(pl.String) if column.dtype == pl.Binary else column
+    except (TypeError, ValueError, OverflowError, RuntimeError, pl.exceptions.PolarsError):
+        raise InputError(f"{path}: {quoted(name)} must be all text or all numbers, with one for each row.") from None
 
 
-def _load_tensor(path: Path) -> Any:
+def only_matrix(table: Table) -> str:
+    names = [name for name in table.matrices if plain(name) in VECTOR] or list(table.matrices)
+    if len(names) != 1:
+        raise InputError(
+            f'{table.path}: needs one matrix, or one named "embeddings", but holds {listed(table.columns)}. '
+            "Choose with data.vector_column."
+        )
+    return names[0]
+
+
+def _load_numpy(file: Path, path: Address) -> Any:
+    try:
+        if suffix(path) == ".npy":
+            return np.lib.format.open_memmap(file, mode="r")
+        with zipfile.ZipFile(file) as archive:
+            limits.check_unpacked(path, file.stat().st_size, sum(member.file_size for member in archive.infolist()))
+        with np.load(file, allow_pickle=False) as arrays:
+            return dict(arrays)
+    except InputError:
+        raise
+    except (ValueError, OverflowError, SyntaxError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        if "allow_pickle" in str(error):
+            advice = "which could run code, so it is not loaded. Save keys as np.array(keys, dtype=str)."
+            raise InputError(f"{path}: holds Python objects, {advice}") from None
+        raise InputError(f"{path}: not a whole {suffix(path)} matrix of numbers ({str(error)[:80]!r}).") from None
+
+
+def _load_fvecs(file: Path, path: Address) -> np.ndarray:
+    """Each vector is its length as an int32, and then its float32 values."""
+    size = file.stat().st_size
+    width = int(np.fromfile(file, "<i4", 1)[0]) if size >= 4 else 0
+    if width > 0 and not size % (4 * (width + 1)):
+        rows = np.memmap(file, "<i4", "r").reshape(-1, width + 1)
+        if (rows[:, 0] == width).all():
+            return rows[:, 1:].view("<f4")
+    raise InputError(f"{path}: not a whole .fvecs file of vectors of one length.")
+
+
+def _load_tensors(file: Path, path: Address) -> Any:
     import torch
-    from safetensors import SafetensorError
+    from safetensors import SafetensorError, safe_open
     from safetensors.torch import load_file
 
     content: Any
     try:
-        if path.suffix.lower() == ".safetensors":
-            content = load_file(path)
+        if suffix(path) == ".safetensors":
+            content = load_file(file)
+            with safe_open(file, "pt") as opened:  # it has no tensors of text, so keys go into its metadata as JSON
+                notes = opened.metadata() or {}
+            content |= {name: json.loads(text) for name, text in notes.items() if re.search(r"(id|key)s$", name)}
         else:
-            if zipped := zipfile.is_zipfile(path):
-                with zipfile.ZipFile(path) as archive:
+            if zipped := zipfile.is_zipfile(file):
+                with zipfile.ZipFile(file) as archive:
                     members = archive.infolist()
-                limits.check_unpacked(path, path.stat().st_size, sum(member.file_size for member in members))
+                limits.check_unpacked(path, file.stat().st_size, sum(member.file_size for member in members))
                 zipped = all(member.compress_type == zipfile.ZIP_STORED for member in members)
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
+            content = torch.load(file, map_location="cpu", weights_only=True, mmap=zipped)
     except pickle.UnpicklingError:
         raise InputError(
             f"{path}: holds something other than tensors, which could run code, so it is not loaded. "
-            "Save just the matrix, with torch.save(tensor, path)."
+            "Save just tensors and lists, as in torch.save({'ids': keys, 'embeddings': tensor}, path)."
         ) from None
     except (SafetensorError, RuntimeError, EOFError, LookupError, ValueError, zipfile.BadZipFile):
-        raise InputError(f"{path}: not a whole {path.suffix} file. Save or copy it again.") from None
-    if isinstance(content, dict):
-        found = {str(name): value for name, value in content.items() if getattr(value, "ndim", 0) == 2}
-        names = [name for name in found if plain(name) in VECTOR] or list(found)
-        if len(names) != 1:
-            held = listed([str(name) for name in content])
-            raise InputError(f'{path}: needs one matrix, or one named "embeddings", but holds {held}.')
-        content = found[names[0]]
-    if not isinstance(content, torch.Tensor):
+        raise InputError(f"{path}: not a whole {suffix(path)} file. Save or copy it again.") from None
+    if not isinstance(content, dict | torch.Tensor):
         raise InputError(f"{path}: holds a {type(content).__name__}, not an N × d tensor.")
-    if content.layout == torch.strided and content.numel() > content.untyped_storage().nbytes():
-        raise InputError(f"{path}: the tensor is an expanded view, with more values than the file holds.")
+    for tensor in content.values() if isinstance(content, dict) else [content]:
+        if getattr(tensor, "layout", None) == torch.strided and tensor.numel() > tensor.untyped_storage().nbytes():
+            raise InputError(f"{path}: the tensor is an expanded view, with more values than the file holds.")
     return content
 
 
@@ -141,39 +252,100 @@ def _first_not_finite(block: np.ndarray) -> int | None:
 
 
 def holds_vectors(table: Table, name: str) -> bool:
-    """Whether a column is lists of floats, or starts with text that spells one."""
+    """Whether a column is a matrix or lists of floats, or starts with text that spells lists of numbers."""
     dtype = table.schema[name]
-    if dtype == pl.String:
-        spelled = r"^[\[{(]?\s*(-?\d+(\.\d+)?([eE][-+]?\d+)?[\s,]+){3}-?\d+\.\d"
-        return bool(next(table.blocks(name, 1)).str.contains(spelled).any())
-    return isinstance(dtype, pl.List | pl.Array) and dtype.inner.is_float()
+    if name in table.matrices or (isinstance(dtype, pl.List | pl.Array) and dtype.inner.is_float()):
+        return True
+    if not (dtype == pl.String or isinstance(dtype, pl.List | pl.Array)) or dtype == pl.List(pl.Null):
+        return False
+    cells = table.sample(name, 20)
+    if cells.is_empty() or (dtype != pl.String and cells.dtype.inner.is_nested()):  # type: ignore[attr-defined]
+        return False
+    lists = _as_lists(cells)
+    lengths, numbers = lists.list.len(), lists.explode(empty_as_null=False)
+    if 2 * numbers.null_count() >= len(numbers) or lengths.min() < 2:  # type: ignore[operator]
+        return False
+    fractions = (numbers != numbers.floor()).any()
+    return bool(fractions and (lengths >= 3).all() and numbers.null_count() < len(numbers) / 4) or (
+        not numbers.null_count() and lengths.n_unique() == 1 and (lengths[0] >= 8 or bool(fractions))
+    )
 
 
-def read_column(table: Table, name: str) -> np.ndarray:
-    """A column of lists, or of text such as `[0.1, 0.2]`, read a block at a time."""
+def spread_columns(table: Table, names: Sequence[str]) -> list[str]:
+    """The columns of a vector that has a column for each dimension, such as `emb_0`, `emb_1` and `emb_2`."""
+    stems: dict[str, list[str]] = {}
+    for name in names:
+        if numbered := re.fullmatch(r"(\D*)\d+", name):
+            stems.setdefault(numbered[1], []).append(name)
+    found = max(stems.values(), key=len, default=[])
+    if len(found) < 3 or any(table.schema[name].is_nested() for name in found):
+        return []
+    head = table.frame.select(pl.nth([table.columns.index(name) for name in found])).head(20).collect()
+    numbers = head.cast(pl.String).select(pl.all().str.strip_chars().cast(pl.Float64, strict=False)).to_numpy()
+    return found if not np.isnan(numbers).any() and (numbers % 1).any() else []
+
+
+def read_spread(table: Table, names: Sequence[str]) -> np.ndarray:
+    frame = table.frame.select(pl.nth([table.columns.index(name) for name in names])).collect()
+    frame = frame.with_columns(pl.col(pl.String).str.strip_chars()).cast(pl.Float32, strict=False)
+    if (row := _first_not_finite(matrix := frame.to_numpy(order="c"))) is not None:
+        raise table.error(row, "the vector holds NaN, infinity or something that is not a number.")
+    return matrix
+
+
+def read_column(table: Table, name: str, optional: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """A column of lists, or of text such as `[0.1, 0.2]`, read a block at a time, and which rows have a vector.
+
+    If it is `optional`, a row may have none, and gets zeros.
+    """
+    present = np.ones(table.height, bool)
+    if name in table.matrices:
+        matrix = checked(table.matrices[name], str(table.path))
+        return matrix if table.kept is None else matrix[table.column(name).to_numpy()], present
     dtype = table.schema[name]
-    if dtype != pl.String and not (isinstance(dtype, pl.List | pl.Array) and dtype.inner.is_numeric()):
+    if dtype != pl.String and not (isinstance(dtype, pl.List | pl.Array) and not dtype.inner.is_nested()):
         raise InputError(f"{table.path}: column {quoted(name)} holds {dtype}, but a vector is a list of numbers.")
-    width = _as_lists(next(table.blocks(name, 1))).list.len()[0]
-    if not width:
+    head = table.sample(name, 20)
+    if not (width := next(filter(None, _as_lists(head).list.len()), 0)):
         raise table.error(0, f"the vector in column {quoted(name)} is empty.")
+    if dtype == pl.String:
+        _check_spelling(table, name, head)
     limits.check_count(table.path, width, limits.MAX_DIMENSIONS, "dimensions")
     table.check_unpacked(4 * table.height * width)
     vectors, start = allocate(table.height, width, np.float32), 0
     for lists in map(_as_lists, table.blocks(name, max(1, BLOCK_VALUES // width))):
-        lengths = lists.list.len().fill_null(0)
-        if (row := first(lengths != width)) is not None:
+        lengths, rows = lists.list.len().fill_null(0), slice(start, start + len(lists))
+        if (row := first((lengths != width) & ((lengths != 0) | (not optional)))) is not None:
             raise table.error(start + row, f"the vector has {lengths[row]} numbers, but the first has {width}.")
-        block = lists.explode(empty_as_null=False).to_numpy().reshape(-1, width)
+        present[rows] = (lengths != 0).to_numpy()
+        block = lists.filter(lengths != 0).explode(empty_as_null=False).to_numpy().reshape(-1, width)
         if (row := _first_not_finite(block)) is not None:
             fault = f"holds NaN, infinity or something that is not a number of at most {limits.MAX_VALUE:g}."
-            raise table.error(start + row, f"the vector in column {quoted(name)} {fault}")
-        vectors[start : start + len(block)] = block
-        start += len(block)
-    return vectors
+            row = start + int(np.flatnonzero(present[rows])[row])
+            raise table.error(row, f"the vector in column {quoted(name)} {fault}")
+        vectors[rows][present[rows]], vectors[rows][~present[rows]] = block, 0
+        start += len(lists)
+    return vectors, present
+
+
+def _check_spelling(table: Table, name: str, cells: pl.Series) -> None:
+    """Refuse what would pass for a list of numbers, and is another list than it seems."""
+    faults = {
+        r"[\])]\s*,?\s*\[|\d\s*,\s*\[|\d:-?\d|indices": "sparse or nested vectors. Write each as one full list",
+        r"^[^.]*,(-0|-?0\d+),[^.]*$": "commas both in numbers and between them. Write the numbers with points",
+    }
+    for pattern, fault in faults.items():
+        if (row := first(cells.str.replace_all(WRAPPING, "").str.contains(pattern))) is not None:
+            raise InputError(f"{table.path}: column {quoted(name)} holds {fault}, not as {quoted(cells[row])}.")
 
 
 def _as_lists(cells: pl.Series) -> pl.Series:
     if cells.dtype == pl.String:
-        cells = cells.str.extract_all(r"[^\s,\[\]{}()]+")
+        if cells.str.contains("(", literal=True).any():
+            cells = cells.str.replace_all(WRAPPING, " ")
+        # Numbers that spaces or semicolons part can only hold commas as decimal marks.
+        commas = cells.str.contains(r"^[^.]*$") & cells.str.contains(r"\d[\s;]+-?\d") & ~cells.str.contains(r",\s")
+        if commas.any():
+            cells = cells.str.replace_all(",", ".", literal=True).zip_with(commas.fill_null(False), cells)
+        cells = cells.str.replace_all(r",\s*,", ",null,").str.extract_all(r"[^\s,;\[\]{}()]+")
     return cells.cast(pl.List(pl.Float32), strict=False)

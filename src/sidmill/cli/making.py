@@ -12,14 +12,15 @@ from sidmill.recipes.models import CLASSES
 
 commands = typer.Typer()
 
-Input = Annotated[Path, typer.Argument(metavar="INPUT", help="A catalog: a table of texts or vectors, or a matrix.")]
+INPUT = typer.Argument(metavar="INPUT", help="A catalog: a table or a matrix, as a path or an address such as s3://.")
+KEYS = "A key, or @FILE with one on each line. May be repeated."
 
 
 @commands.command()
 def fit(
-    catalog: Input,
+    catalog: Annotated[str, INPUT],
     out: Out,
-    interactions: Annotated[Path | None, typer.Option(metavar="FILE", help="Who used which item, and when.")] = None,
+    interactions: Annotated[str | None, typer.Option(metavar="FILE", help="Who used which item, and when.")] = None,
     previous: Annotated[Path | None, typer.Option(metavar="RELEASE", help="A release whose IDs to keep.")] = None,
     params: ParamsFile = None,
     settings: Settings = None,
@@ -39,20 +40,25 @@ def fit(
 @commands.command()
 def add(
     release: Annotated[Path, typer.Argument(metavar="RELEASE", help="The release to add to. It is not changed.")],
-    catalog: Input,
     out: Out,
+    catalog: Annotated[str | None, INPUT] = None,
+    retire: Annotated[list[str] | None, typer.Option(metavar="KEY", help=f"An item that leaves. {KEYS}")] = None,
+    reassign: Annotated[list[str] | None, typer.Option(metavar="KEY", help=f"An item to give a new ID. {KEYS}")] = None,
     params: ParamsFile = None,
     settings: Settings = None,
 ) -> None:
-    """Give IDs to new items, with no training. No old ID moves."""
-    from sidmill.commands.add import add_file
-    from sidmill.params import gather, parse, source_name
+    """Add, edit, retire and reassign items, with no training. No other ID moves."""
+    from sidmill.catalog.source import listed_keys
+    from sidmill.commands.add import add_values
+    from sidmill.params import gather, source_name
     from sidmill.release.diff import describe, diff
     from sidmill.release.release import load
 
-    data = parse(gather(params, settings or ()), source_name(params, settings)).data
-    parent = load(release)
-    typer.echo(describe(diff(parent, add_file(parent, data.model_copy(update={"path": str(catalog)}), out))))
+    values, source, parent = gather(params, settings or ()), source_name(params, settings), load(release)
+    made = add_values(
+        parent, catalog, out, None, listed_keys(retire or ()), listed_keys(reassign or ()), values, source
+    )
+    typer.echo(describe(diff(parent, made)))
     typer.echo(f"\nThe release is in {out}.")
 
 

@@ -18,7 +18,7 @@ commands.add_typer(recommender, name="recommender")
 @recommender.command()
 def fit(
     release: ReleasePath,
-    interactions: Annotated[Path, typer.Option(metavar="FILE", help="Who used which item, and when.")],
+    interactions: Annotated[str, typer.Option(metavar="FILE", help="Who used which item, and when.")],
     out: Out,
     previous: Annotated[Path | None, typer.Option(metavar="MODEL", help="A recommender to carry on from.")] = None,
     params: ParamsFile = None,
@@ -48,7 +48,7 @@ def recommend(
     history: Annotated[
         bool, typer.Option("--history", help="Recommend for the keys that follow, oldest first.")
     ] = False,
-    interactions: Annotated[Path | None, typer.Option(metavar="FILE", help="Recommend for each of its users.")] = None,
+    interactions: Annotated[str | None, typer.Option(metavar="FILE", help="Recommend for each of its users.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE.parquet", help="The table for --interactions.")] = None,
     release: Annotated[
         Path | None, typer.Option("--release", metavar="RELEASE", help="A newer release, whose items to recommend.")
@@ -61,7 +61,11 @@ def recommend(
     """Recommend items for one history, or for every user of a log."""
     if history == bool(interactions) or bool(interactions) != bool(out) or (keys and not history):
         raise InputError("recommend: give either --history KEY..., or --interactions FILE and --out FILE.parquet.")
-    if out and interactions and (out.suffix != ".parquet" or out.is_dir() or out.resolve() == interactions.resolve()):
+    if (
+        out
+        and interactions
+        and (out.suffix != ".parquet" or out.is_dir() or out.resolve() == Path(interactions).resolve())
+    ):
         raise InputError(f"--out {out}: name a .parquet file other than the interactions.")
     from sidmill.params import gather, parse, source_name
 

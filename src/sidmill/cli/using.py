@@ -45,8 +45,8 @@ def lookup(
 @commands.command()
 def audit(
     index: Annotated[Path, typer.Argument(metavar="INDEX_OR_RELEASE", help="A release, or any tool's index.")],
-    embeddings: Annotated[Path | None, typer.Option(metavar="FILE", help="The items' vectors or texts.")] = None,
-    interactions: Annotated[Path | None, typer.Option(metavar="FILE", help="Who used which item, and when.")] = None,
+    embeddings: Annotated[str | None, typer.Option(metavar="FILE", help="The items' vectors or texts.")] = None,
+    interactions: Annotated[str | None, typer.Option(metavar="FILE", help="Who used which item, and when.")] = None,
     recommend: Annotated[
         bool, typer.Option("--recommend", help="Also train a small retriever on the IDs, which takes minutes.")
     ] = False,
@@ -85,7 +85,7 @@ def export(
 @commands.command("import")
 def import_(
     checkpoint: Annotated[Path, typer.Argument(metavar="CHECKPOINT", help="An LC-Rec or LETTER .pth file.")],
-    embeddings: Annotated[Path, typer.Option(metavar="FILE", help="The vectors that it was trained on.")],
+    embeddings: Annotated[str, typer.Option(metavar="FILE", help="The vectors that it was trained on.")],
     out: Out,
     index: Annotated[Path | None, typer.Option(metavar="FILE", help="The index in use, whose IDs to keep.")] = None,
     params: ParamsFile = None,

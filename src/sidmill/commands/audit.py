@@ -1,6 +1,6 @@
 """`sidmill audit`: the figures and the verdict for a release or for anyone's index."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +9,19 @@ import polars as pl
 
 from sidmill.catalog.interactions import read_interactions
 from sidmill.catalog.items import Catalog, read_catalog
+from sidmill.catalog.source import Address
 from sidmill.errors import InputError
 from sidmill.evaluate.audit import faults
 from sidmill.evaluate.verdict import verdict
 from sidmill.formats.index import Index, read_index, rows_of
 from sidmill.formats.trie import vocabulary
 from sidmill.params import Params
-from sidmill.release.release import Release, embed_for, load, table_of
+from sidmill.release.release import Release, embed_for, load, read_like, table_of
 from sidmill.storage import user_cache
 
 
 def audit(
-    path: Path, embeddings: Path | None, interactions: Path | None, params: Params, recommend: bool = False
+    path: Path, embeddings: Address | None, interactions: Address | None, params: Params, recommend: bool = False
 ) -> dict[str, Any]:
     """A release's stored metrics are included, except those that the given files let it measure anew."""
     if recommend and not interactions:
@@ -32,13 +33,13 @@ def audit(
     data = params.data.model_copy(update=given)
     vectors = None
     if embeddings:
-        catalog = read_catalog(data)
+        catalog = read_like(release.manifest, data, prefixed=False) if release else read_catalog(data)
         rows = rows_of(index.keys, catalog, embeddings)
         order = np.argsort(rows)  # the file's order, so that the figures do not depend on the index's
         index, rows = index.take(order), rows[order]
         titles = None if catalog.titles is None else catalog.titles.gather(rows)
         vectors = _vectors(catalog, rows, release, params)
-    used = read_interactions(data, index.keys)
+    used = read_interactions(data, replace(catalog, keys=index.keys) if embeddings else index.keys)
 
     found = {name: value for name, value in release.metrics.items() if name != "format_version"} if release else {}
     found |= faults(index, release.manifest["codebook_sizes"] if release else None, titles)
@@ -59,11 +60,14 @@ def _vectors(catalog: Catalog, rows: np.ndarray, release: Release | None, params
     if catalog.vectors is not None:
         return np.asarray(catalog.vectors if len(rows) == len(catalog) else catalog.vectors[rows])
     from sidmill.catalog.embed import embed
+    from sidmill.catalog.sources import fuse
 
-    assert catalog.texts is not None
-    if release and release.manifest["encoder"]:
-        return embed_for(release, catalog.texts.gather(rows), user_cache("embeddings"))
-    return embed(catalog.texts.gather(rows), params.encoder, user_cache("embeddings"))
+    catalog, cache = catalog.take(rows), user_cache("embeddings")
+    if release and (release.manifest["encoder"] or catalog.sources):
+        return embed_for(release, catalog, cache)
+    if catalog.texts is None:
+        return fuse(catalog.sources, params.encoder, None, cache, "cpu")[0]
+    return embed(catalog.texts, params.encoder, cache)
 
 
 def _recommendation(codes: np.ndarray, interactions: pl.DataFrame | None, params: Params) -> dict[str, Any]:

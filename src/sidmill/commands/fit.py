@@ -8,14 +8,14 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from sidmill import params as schema
-from sidmill.catalog.items import Catalog, from_vectors, read_catalog
+from sidmill.catalog.items import Catalog
 from sidmill.engine.tracker import Tracker
 from sidmill.errors import InputError
 from sidmill.release.files import MANIFEST, check_out, check_vacant
 from sidmill.release.release import Release, load
 from sidmill.stages.identity import changed_since, has_params
 from sidmill.stages.parent import check_params, inherited_params, lineage_of
-from sidmill.stages.prepare import Prepared, prepare
+from sidmill.stages.prepare import Prepared, prepare, read_items
 
 log = logging.getLogger("sidmill")
 
@@ -24,36 +24,47 @@ def fit(
     vectors_or_path: Any,
     out: str | Path | None = None,
     *,
-    interactions: str | Path | None = None,
+    keys: Any = None,
+    interactions: Any = None,
     previous: Release | str | Path | None = None,
     params: Mapping[str, Any] | str | Path | None = None,
     **sections: Any,
 ) -> Release:
     """Give every item of a catalog a semantic ID.
 
-    The catalog is a matrix, one row per item, or the path of a file. With `out`, the release is saved there, and the
-    same call resumes after an interruption. With `previous`, old items keep their IDs, within `release.max_churn`.
+    The catalog is a file, a pandas, Polars or Arrow table, or a matrix with a row, and perhaps one of `keys`, for each
+    item. The interactions are a file or a table. With `out`, the release is saved there, and the same call resumes
+    after an interruption. With `previous`, old items keep their IDs, within `release.max_churn`.
     `params` is a params file or a mapping, such as `{"train.epochs": 20}`. Keywords are laid over it:
     `seed=1, model={"kind": "rqkmeans"}`.
     """
-    source = str(params) if isinstance(params, str | Path) else "params"
-    values = schema.gather(params) if isinstance(params, str | Path) else schema.overlay({}, params or {})
     if vectors_or_path is None:
-        raise InputError("fit: give a matrix or the path of a catalog, not None.")
-    return fit_values(vectors_or_path, out, interactions, previous, schema.overlay(values, sections), source)
+        raise InputError("fit: give a matrix, a table or the path of a catalog, not None.")
+    return fit_values(vectors_or_path, out, interactions, previous, *given_params(params, sections), keys)
+
+
+def given_params(
+    params: Mapping[str, Any] | str | Path | None, sections: Mapping[str, Any]
+) -> tuple[dict[str, Any], str]:
+    """The values of a Python call's `params` and keywords, and what to call them in a message."""
+    if isinstance(params, str | Path):
+        return schema.overlay(schema.gather(params), sections), str(params)
+    return schema.overlay(schema.overlay({}, params or {}), sections), "params"
 
 
 def fit_values(
     catalog: Any,
     out: str | Path | None,
-    interactions: str | Path | None,
+    interactions: Any,
     previous: Release | str | Path | None,
     values: Mapping[str, Any],
     source: str,
+    keys: Any = None,
 ) -> Release:
     """`fit`, on params that are already merged. With no `catalog`, it is the one that they name."""
     is_file = catalog is None or isinstance(catalog, str | os.PathLike)
     given = {"data.path": catalog if is_file else None, "data.interactions": interactions}
+    log_table = None if isinstance(interactions, str | os.PathLike) else given.pop("data.interactions")
     given["release.previous"] = None if isinstance(previous, Release) else previous
     values = schema.overlay(values, {key: os.fspath(path) for key, path in given.items() if path is not None})
 
@@ -67,15 +78,16 @@ def fit_values(
     out = None if out is None else Path(out)
     if out:
         check_out(out)
-    return _fit(parsed, read_catalog(parsed.data) if is_file else from_vectors(catalog), parent, out)
+    return _fit(parsed, read_items(parsed, parent, None if is_file else catalog, keys), log_table, parent, out)
 
 
-def _fit(params: schema.Params, catalog: Catalog, parent: Release | None, out: Path | None) -> Release:
+def _fit(params: schema.Params, catalog: Catalog, log_table: Any, parent: Release | None, out: Path | None) -> Release:
     from sidmill.ids.unique import check_capacity  # imports torch, which takes seconds, so other faults come first
     from sidmill.tracking.tensorboard import TensorBoardTracker
 
-    check_capacity(len(catalog), params.model.codebook_sizes)
-    prepared = prepare(params, catalog)
+    if not catalog.prefixes:
+        check_capacity(len(catalog), params.model.codebook_sizes)
+    prepared = prepare(params, catalog, parent, log_table)
     if out is None:
         if params.runtime.launcher == "torchrun":
             raise InputError("Under torchrun, give fit an `out` folder that all the workers can reach.")

@@ -11,6 +11,7 @@ import polars as pl
 from sidmill import params as schema
 from sidmill.catalog.columns import quoted
 from sidmill.catalog.items import Catalog, read_catalog
+from sidmill.catalog.source import Address
 from sidmill.errors import InputError
 from sidmill.formats.index import Index, read_index, rows_of
 from sidmill.formats.lcrec import counted_from_one, read_checkpoint
@@ -31,12 +32,19 @@ LEAST_AGREEMENT = 0.5  # of an index's first codes with its model's; a true pair
 
 
 def import_checkpoint(
-    checkpoint: Path, embeddings: Path, index: Path | None, out: Path, values: Mapping[str, Any], source: str = "params"
+    checkpoint: Path,
+    embeddings: Address,
+    index: Path | None,
+    out: Path,
+    values: Mapping[str, Any],
+    source: str = "params",
 ) -> Release:
     """Write the release to `out`. `values` are params: those of `model` are what `fit --previous` will train with."""
     check_out(out)
     values = schema.overlay(values, {"data.path": str(embeddings), "data.interactions": None})
-    data = schema.parse(values, source).data
+    given = schema.parse(values, source)
+    if given.model.prefix_columns or (data := given.data).sources:
+        raise InputError(f"{source}: an imported model has no model.prefix_columns or data.sources. Leave them out.")
     tokenizer, catalog = read_checkpoint(checkpoint), read_catalog(data)
     if catalog.vectors is None or catalog.vectors.shape[1] != tokenizer.dimensions:
         held = "text" if catalog.vectors is None else f"vectors of {catalog.vectors.shape[1]} dimensions"
@@ -72,7 +80,7 @@ def _shape(tokenizer: Tokenizer) -> dict[str, Any]:
     return {"kind": "rqvae", "codebook_sizes": list(tokenizer.sizes), "layers": layers, "latent_size": latent_size}
 
 
-def _in_catalog_order(index: Index, catalog: Catalog, path: Path, embeddings: Path) -> Index:
+def _in_catalog_order(index: Index, catalog: Catalog, path: Path, embeddings: Address) -> Index:
     if len(index.keys) != len(catalog):
         raise InputError(
             f"{path}: {len(index.keys):,} items, but {embeddings} has {len(catalog):,}. Give the embeddings that the "

@@ -9,12 +9,14 @@ import numpy as np
 import polars as pl
 
 from sidmill.catalog.columns import quoted
+from sidmill.catalog.items import Catalog
 from sidmill.catalog.text import clean
+from sidmill.catalog.vectors import checked
 from sidmill.errors import InputError
 from sidmill.evaluate.summary import printable
 from sidmill.ids.prefixes import LETTERS, tokens
 from sidmill.ids.tree import Tree
-from sidmill.release.release import Release, embed_for, file_of, table_of, tokenizer_of
+from sidmill.release.release import Release, codes_for, embed_for, file_of, prefix_levels, table_of, tokenizer_of
 
 MAX_ID_CHARACTERS = 1024
 MAX_TEXT_CHARACTERS = 100_000
@@ -73,12 +75,31 @@ class Finder:
             self._item(int(row)) | {"similarity": round(float(similarity[row]), 4)}  # text vectors have unit length
             for row in np.argsort(-similarity, kind="stable")[:limit]
         ]
-        return {"release": self.release.name, **_spelled(tokenizer.encode(vector)[0].tolist()), "matches": matches}
+        # A text has no values for any prefix columns, so it is shown under those of the nearest item.
+        prefix = self.release.ids[similarity.argmax(), : prefix_levels(self.release)].tolist()
+        return {
+            "release": self.release.name,
+            **_spelled(prefix + tokenizer.encode(vector)[0].tolist()),
+            "matches": matches,
+        }
 
-    def encode(self, texts: Sequence[str] | None, vectors: Sequence[Sequence[float]] | None) -> dict[str, Any]:
-        """The nearest codes of each text or vector, and the key of the item that has them as its ID, if one does."""
-        results = []
-        for codes in self.release.encode(vectors if texts is None else self._embedded(texts)).tolist():
+    def encode(
+        self,
+        texts: Sequence[str] | None,
+        vectors: Sequence[Sequence[float]] | None,
+        prefixes: Sequence[Sequence[str]] | None = None,
+    ) -> dict[str, Any]:
+        """The nearest codes of each text or vector, and the key of the item that has them as its ID, if one does.
+
+        `prefixes` are each one's values in the release's prefix columns.
+        """
+        release, top, results = self.release, prefix_levels(self.release), []
+        matrix = checked(vectors, "vectors") if texts is None else self._embedded(texts)
+        if prefixes and (len(prefixes) != len(matrix) or any(len(each) != top for each in prefixes)):
+            raise InputError(f"prefixes: give a list of {top} value(s) for each of the {len(matrix)} items.")
+        values = tuple(clean(pl.Series(column, dtype=pl.String)) for column in zip(*prefixes or (), strict=True))
+        catalog = Catalog(pl.Series(), vectors=matrix, prefixes=values, name="vectors")
+        for codes in codes_for(tokenizer_of(release), release.manifest, catalog, f"release {release.name}").tolist():
             rows = self._tree.rows(codes)
             results.append(_spelled(codes) | {"key": self._keys[int(rows[0])] if len(rows) else None})
         return {"release": self.release.name, "results": results}
@@ -92,7 +113,7 @@ class Finder:
             raise InputError("A text is not valid Unicode. Give it as UTF-8.") from None
         if (cleaned == "").any():
             raise InputError("A text is empty, or nothing but markup. Give some words.")
-        return embed_for(self.release, cleaned)
+        return embed_for(self.release, Catalog(cleaned, cleaned))
 
     def _item(self, row: int) -> dict[str, Any]:
         return {"key": self._keys[row], **_spelled(self.release.ids[row].tolist()), "title": self._titles[row]}

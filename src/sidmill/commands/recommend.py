@@ -13,6 +13,7 @@ import polars as pl
 
 from sidmill import params as schema
 from sidmill.catalog.interactions import read_interactions
+from sidmill.catalog.items import Catalog
 from sidmill.errors import InputError
 from sidmill.params.data import DataParams
 from sidmill.recommender.histories import Histories
@@ -38,7 +39,7 @@ class Recommender:
     def fit(
         cls,
         release: Release | str | Path,
-        interactions: str | Path,
+        interactions: Any,
         out: str | Path | None = None,
         previous: "Recommender | str | Path | None" = None,
         params: Mapping[str, Any] | str | Path | None = None,
@@ -134,19 +135,20 @@ def unknown_keys(recommender: Recommender, keys: Iterable[Key]) -> list[str]:
 
 def fit_values(
     release: Release | str | Path,
-    interactions: str | Path,
+    interactions: Any,
     out: str | Path | None,
     previous: Recommender | str | Path | None,
     values: Mapping[str, Any],
     source: str,
 ) -> Recommender:
     """`Recommender.fit`, on params that are already merged."""
-    if not isinstance(interactions, str | os.PathLike):
-        raise InputError("interactions: give the path of a file.")
+    is_file = isinstance(interactions, str | os.PathLike)
+    if interactions is None:
+        raise InputError("interactions: give the path of a file, or a table.")
     release = release if isinstance(release, Release) else load(release)
     previous = Recommender.load(previous) if isinstance(previous, str | Path) else previous
     before = model_of(previous) if previous else None
-    stored, path = release.manifest["params"], os.fspath(interactions)
+    stored, path = release.manifest["params"], os.fspath(interactions) if is_file else None
     inherited = {"prepare": stored["prepare"]} | ({"recommender": before.facts.params.model_dump()} if before else {})
     if stored["data"]["interactions"] == path:  # the same file is read in the same way
         inherited["data"] = stored["data"]
@@ -154,7 +156,8 @@ def fit_values(
     out = None if out is None else Path(out)
     if out and not (out / MANIFEST).exists():
         check_vacant(out)
-    used = read_interactions(params.data, table_of(release, "ids")["key"])
+    items = Catalog(table_of(release, "ids")["key"], positional=release.manifest["positional"])
+    used = read_interactions(params.data, items, None if is_file else interactions)
     if out is None:
         if params.runtime.launcher == "torchrun":
             raise InputError("Under torchrun, give fit an `out` folder that all the workers can reach.")

@@ -14,13 +14,15 @@ from tqdm import tqdm
 
 from sidmill.catalog.embed import embed, encoder_revision
 from sidmill.catalog.items import Catalog, read_catalog
+from sidmill.catalog.source import Layout
 from sidmill.catalog.tables import PARQUET, read_table, readable
 from sidmill.errors import InputError, SidmillError
 from sidmill.hardware import choose_device
 from sidmill.ids.prefixes import code_columns
 from sidmill.params import Params
+from sidmill.params.data import DataParams
 from sidmill.quantize.tokenizer import Tokenizer
-from sidmill.release.release import Release, check_dimensions, embed_for, load_tokenizer_only, tokenizer_of
+from sidmill.release.release import Release, codes_for, load_tokenizer_only, read_like, tokenizer_of
 from sidmill.storage import atomic, file_hash, fingerprint
 
 log = logging.getLogger("sidmill")
@@ -53,8 +55,7 @@ class _Job:
             data = self.params.data.model_copy(update={"path": str(source), "as_of": None})
             stamp = fingerprint([file_hash(source), data.model_dump(exclude={"path"}), self.model])
             if not target.exists() or pl.read_parquet_metadata(target).get(SOURCE) != stamp:
-                catalog = read_catalog(data)
-                table = self._encoded(catalog, source) if self.release else self._embedded(catalog, source)
+                table = self._encoded(data) if self.release else self._embedded(read_catalog(data), source)
                 with atomic(target) as draft:
                     table.write_parquet(draft, metadata={"format_version": str(FORMAT_VERSION), SOURCE: stamp})
         except SidmillError as error:
@@ -62,20 +63,18 @@ class _Job:
         return {"fault": "", "status": 0}
 
     def _embedded(self, catalog: Catalog, source: Path) -> pl.DataFrame:
+        if catalog.sources:
+            raise InputError("data.sources: `sidmill embed` embeds text alone. Leave it out here.")
         if catalog.texts is None:
             raise InputError(f"{source} holds vectors already. To embed its text instead, set data.text_columns.")
         vectors = embed(catalog.texts, self.params.encoder, None, str(choose_device(self.params)))
         return pl.DataFrame({"key": catalog.keys, "title": catalog.titles, "vector": np.asarray(vectors)})
 
-    def _encoded(self, catalog: Catalog, source: Path) -> pl.DataFrame:
-        device = choose_device(self.params)
-        release, tokenizer = _opened(self.release, self.model, device)
-        if catalog.texts is not None:
-            vectors = embed_for(release, catalog.texts, device=str(device))
-        else:
-            vectors = np.asarray(catalog.vectors)
-        check_dimensions(release, vectors.shape[1], str(source))
-        return pl.DataFrame([catalog.keys, *code_columns(tokenizer.encode(vectors))])
+    def _encoded(self, data: DataParams) -> pl.DataFrame:
+        release, tokenizer = _opened(self.release, self.model, choose_device(self.params))
+        catalog = read_like(release.manifest, data)
+        codes = codes_for(tokenizer, release.manifest, catalog, f"release {release.name}")
+        return pl.DataFrame([catalog.keys, *code_columns(codes)])
 
 
 @lru_cache(maxsize=1)
@@ -91,7 +90,7 @@ def _run(job: _Job, source: Path, out: Path) -> int:
     if out.resolve().is_relative_to(source.resolve()):
         raise InputError(f"{out} lies inside {source}, where it would be read as input. Give another --out.")
     with readable(source):
-        table = read_table(source, "utf-8", ())
+        table = read_table(source, Layout())
     filled = [file for file, height in table.shards if height]
     targets = {file: out / (file.relative_to(source) if source.is_dir() else file.name) for file in filled}
     _check_out(out, set(targets.values()))

@@ -24,7 +24,7 @@ def summary(release: Release, metrics: Mapping[str, Any]) -> str:
     order = np.argsort(packed(release.ids))
     starts = np.arange(1, 4) * len(order) // 4
     rows = order[np.unique(np.clip([starts, starts + 1], 0, len(order) - 1))]
-    lines = [f"Release {release.name}: {len(release):,} items", ""]
+    lines = [f"Release {release.name}: {len(release):,} items", *filter(None, [counts_text(metrics)]), ""]
     keys, titles = table_of(release, "ids")["key"].gather(rows), table_of(release, "items")["title"].gather(rows)
     for codes, key, title in zip(release.ids[rows], keys, titles, strict=True):
         lines.append(
@@ -33,6 +33,11 @@ def summary(release: Release, metrics: Mapping[str, Any]) -> str:
     lines += ["", *(f"  {label:<30} {metrics[name]:.4f}" for name, label in FIGURES.items() if name in metrics)]
     used = zip(metrics["codes_used"], release.manifest["codebook_sizes"], strict=True)
     return "\n".join([*lines, f"  {'codes used':<30} {', '.join(f'{count}/{size}' for count, size in used)}"])
+
+
+def counts_text(metrics: Mapping[str, Any]) -> str:
+    """How many items came, went, were edited and moved. The first releases do not say."""
+    return ", ".join(f"{metrics[name]:,} {name}" for name in ("added", "retired", "edited", "moved") if name in metrics)
 
 
 def printable(text: str) -> str:

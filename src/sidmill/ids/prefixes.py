@@ -1,12 +1,15 @@
 """IDs as rows of codes, and as tokens."""
 
 import string
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import polars as pl
+
+from sidmill.errors import InputError
+from sidmill.params.model import MAX_CODES
 
 LETTERS = string.ascii_lowercase
 NONE = -1  # in place of a code or a row
@@ -19,6 +22,8 @@ class PreviousIds:
     old: np.ndarray  # (items, levels): the ID that the item has or, if it returns, once had; NONE if it is new
     surviving: np.ndarray  # it is in the parent
     edited: np.ndarray  # it survives, with other content
+    regrouped: np.ndarray  # it survives, with another value in a prefix column, so it must move
+    reassigned: np.ndarray  # it survives, and the user wants it to move
     reserved: np.ndarray  # every ID that the parent has in use or retired, none of which another item may get
 
     @property
@@ -26,8 +31,35 @@ class PreviousIds:
         return self.old[:, 0] == NONE
 
     @property
+    def forced(self) -> np.ndarray:
+        return self.regrouped | self.reassigned
+
+    @property
     def returning(self) -> np.ndarray:
         return ~self.surviving & ~self.new
+
+
+def prefix_codes(
+    values: Sequence[pl.Series], known: Sequence[Mapping[str, Any]]
+) -> tuple[list[np.ndarray], list[dict[str, Any]]]:
+    """Each item's code in each prefix column, and each column's name and values, as a manifest holds them.
+
+    A code is a place among the values. Those that are `known` keep theirs, and new ones follow in alphabetical order.
+    A level's `size` leaves room for as many values again, so that a new one seldom changes the vocabulary.
+    """
+    codes, columns = [], []
+    for level, column in enumerate(values):
+        old = known[level]["values"] if known else []
+        names = [*old, *sorted(set(column.unique()) - set(old))]
+        if len(names) > MAX_CODES:
+            raise InputError(
+                f'model.prefix_columns: "{column.name}" has {len(names):,} values. The limit is {MAX_CODES:,}.'
+            )
+        codes.append(column.replace_strict(names, list(range(len(names))), return_dtype=pl.Int64).to_numpy())
+        size = known[level]["size"] if known else 0
+        size = size if len(names) <= size else min(max(2 ** (2 * len(names) - 1).bit_length(), 16), MAX_CODES)
+        columns.append({"column": column.name, "values": names, "size": size})
+    return codes, columns
 
 
 def packed(codes: np.ndarray) -> np.ndarray:

@@ -1,11 +1,13 @@
 """Spending a churn budget: which old items take a new ID."""
 
+import math
+
 import numpy as np
 import torch
 from torch.nn import functional
 
-from sidmill.ids.prefixes import NONE, PreviousIds
-from sidmill.ids.unique import make_unique
+from sidmill.ids.prefixes import NONE, PreviousIds, groups
+from sidmill.ids.unique import make_unique, rank_within
 from sidmill.quantize.neighbours import closest
 from sidmill.quantize.tokenizer import Tokenizer, as_tensor
 
@@ -31,19 +33,19 @@ def keep_ids(
     budget: int,
     costs: np.ndarray,
 ) -> np.ndarray:
-    """IDs for the catalog, in which at most `budget` surviving items differ from the parent.
+    """IDs for the catalog, in which at most `budget` surviving items differ from the parent, besides those that must.
 
-    `nearest` are the tokenizer's plain codes, `order` is the order of the rows in a tie, and `costs` is `move_costs`.
+    `nearest` are the prefixes and plain codes, `order` is the order of the rows in a tie, and `costs` is `move_costs`.
     """
-    ids, taken, new = previous.old.copy(), previous.reserved, order[previous.new[order]]
+    ids, taken, new = previous.old.copy(), previous.reserved, order[(previous.new | previous.forced)[order]]
     ids[new] = make_unique(tokenizer, vectors, new, nearest[new], taken)
     taken = np.concatenate([taken, ids[new]])
 
     # An unedited item whose last code alone differs was most likely put there to be unique.
-    depth = max(ids.shape[1] - 1, 1)
+    top = ids.shape[1] - len(tokenizer.sizes)  # the first level that is not a prefix column's
+    depth = max(ids.shape[1] - 1, top + 1)
     elsewhere = (nearest[:, :depth] != ids[:, :depth]).any(1) | (previous.edited & (nearest != ids).any(1))
-    rows = order[(previous.surviving & elsewhere & np.isfinite(costs))[order]]
-    budget = min(budget, int(np.prod(tokenizer.sizes, dtype=object)) - len(taken))
+    rows = order[(previous.surviving & ~previous.forced & elsewhere & np.isfinite(costs))[order]]
     if not budget or not len(rows):
         return ids
 
@@ -52,18 +54,22 @@ def keep_ids(
     before = _errors(tokenizer, vectors, rows, ids[rows])
     error_gain = (before - _errors(tokenizer, vectors, rows, nearest[rows])) / mean_error
     # Items whose first code was given away must count their neighbours where those are going, or none would go first.
-    expected = ids[:, 0].copy()
-    expected[rows[error_gain > LEAST_GAIN]] = nearest[rows[error_gain > LEAST_GAIN], 0]
-    leaving, neighbour_gain = nearest[rows, 0] != ids[rows, 0], np.zeros(len(rows))
+    expected = ids[:, top].copy()
+    expected[rows[error_gain > LEAST_GAIN]] = nearest[rows[error_gain > LEAST_GAIN], top]
+    leaving, neighbour_gain = nearest[rows, top] != ids[rows, top], np.zeros(len(rows))
     neighbour_codes = expected[_neighbours(tokenizer, vectors, rows[leaving], sample)]
-    neighbour_gain[leaving] = (neighbour_codes == nearest[rows[leaving], :1]).mean(1) - (
-        neighbour_codes == ids[rows[leaving], :1]
+    neighbour_gain[leaving] = (neighbour_codes == nearest[rows[leaving], top, None]).mean(1) - (
+        neighbour_codes == ids[rows[leaving], top, None]
     ).mean(1)
     neighbour_gain *= NEIGHBOUR_WEIGHT
 
     gains = error_gain + neighbour_gain
     chosen = np.argsort(-gains / costs[rows], kind="stable")
-    chosen = chosen[gains[chosen] > LEAST_GAIN][:budget]
+    chosen = chosen[gains[chosen] > LEAST_GAIN]
+    # An item can move only while its prefix has an ID to spare.
+    group = groups(np.concatenate([ids[rows[chosen], :top], taken[:, :top]]))
+    earlier = np.bincount(group[len(chosen) :], minlength=len(group))[group[: len(chosen)]]
+    chosen = chosen[earlier + rank_within(group[: len(chosen)]) < min(math.prod(tokenizer.sizes), 2**62)][:budget]
     moved = make_unique(tokenizer, vectors, rows[chosen], nearest[rows[chosen]], taken)
     # The ID that an item wanted may have been taken.
     error_gain = (before[chosen] - _errors(tokenizer, vectors, rows[chosen], moved)) / mean_error

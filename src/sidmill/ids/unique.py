@@ -20,16 +20,24 @@ MATCH_ALL_UP_TO = 2**17  # items in crowded prefixes; past it, one whose last co
 MATCH_ITEMS = 2**20  # the most items to match exactly, as that takes cubic time in a full prefix
 
 
-def check_capacity(items: int, sizes: Sequence[int], reserved: int = 0) -> None:
+def check_capacity(items: int, sizes: Sequence[int], reserved: int = 0, where: str = "") -> None:
     """Refuse more items than the codebooks can name, with sizes that would do."""
     if items + reserved <= (capacity := math.prod(sizes)):
         return
     size = 2 ** math.ceil(math.log2(4 * (items + reserved)) / len(sizes))
     besides = f" and {reserved:,} reserved IDs" if reserved else ""
     raise InputError(
-        f"model.codebook_sizes: {list(sizes)} can name {capacity:,} items, but there are {items:,}{besides}. "
+        f"model.codebook_sizes: {list(sizes)} can name {capacity:,} items, but there are {items:,}{besides}{where}. "
         f"{'Fit anew with' if reserved else 'Use'} {[size] * len(sizes)}, or add a level."
     )
+
+
+def check_room(prefixes: np.ndarray, sizes: Sequence[int], taken: np.ndarray) -> None:
+    """`check_capacity` under the fullest of the items' `prefixes`. `taken` are those of the reserved IDs."""
+    group = groups(np.concatenate([prefixes, taken]))
+    fullest = group == np.bincount(group, minlength=1).argmax()
+    where = " under one prefix" if prefixes.shape[1] else ""
+    check_capacity(int(fullest[: len(prefixes)].sum()), sizes, int(fullest[len(prefixes) :].sum()), where)
 
 
 def make_unique(
@@ -42,13 +50,14 @@ def make_unique(
 ) -> np.ndarray:
     """Distinct IDs for `vectors[rows]`, whose nearest codes are `codes`. None is among the distinct IDs `taken`.
 
-    Ties go to whichever item comes first in `rows`.
+    Ties go to whichever item comes first in `rows`. Codes before the tokenizer's own are a prefix, which stays.
     """
-    sizes = tokenizer.sizes
+    given = codes.shape[1] - len(tokenizer.sizes)
+    sizes = [*[1] * given, *tokenizer.sizes]
     taken = np.empty((0, len(sizes)), np.int64) if taken is None else taken
-    check_capacity(len(rows), sizes, len(taken))
+    check_room(codes[:, :given], tokenizer.sizes, taken[:, :given])
     ids = codes.copy()
-    for level in range(len(sizes)):
+    for level in range(given, len(sizes)):
         taken = taken[np.isin(taken[:, level - 1], ids[:, level - 1])] if level else taken
         job = _Level(tokenizer, vectors, rows, ids, taken, level)
         if level + 1 < len(sizes):
@@ -71,7 +80,8 @@ class _Level:
         level: int,
     ) -> None:
         self.tokenizer, self.vectors, self.rows, self.ids, self.level = tokenizer, vectors, rows, ids, level
-        self.size = tokenizer.sizes[level]
+        self.given = ids.shape[1] - len(tokenizer.sizes)
+        self.size = tokenizer.sizes[level - self.given]
         everyone = np.concatenate([ids, taken])
         self.parent, self.code = groups(everyone[:, :level]), everyone[:, level]
         self._sort(np.ones(len(ids), bool))
@@ -95,7 +105,7 @@ class _Level:
         return self.order[start:split], self.code[self.order[split : self.starts[parent + 1]]]
 
     def costs(self, items: np.ndarray, level: int | None = None) -> np.ndarray:
-        prefixes = self.ids[items, : self.level if level is None else level]
+        prefixes = self.ids[items, self.given : self.level if level is None else level]
         return self.tokenizer.costs(self.vectors[self.rows[items]], prefixes)
 
     def parts(self, items: np.ndarray) -> list[np.ndarray]:
@@ -122,7 +132,7 @@ class _Level:
         regrets = list(in_parallel(regret, self.parts(items), self.tokenizer.device))
         # Of equals, the later item moves.
         items = items[::-1][np.argsort(np.concatenate(regrets)[::-1], kind="stable")]
-        movers = items[_rank_within(self.ids[items, self.level]) < -room[self.ids[items, self.level]]][::-1]
+        movers = items[rank_within(self.ids[items, self.level]) < -room[self.ids[items, self.level]]][::-1]
         room = np.maximum(room, 0)
         for part in self.parts(movers):
             self.ids[part, self.level] = _place(self.costs(part), room)
@@ -179,14 +189,14 @@ def _in_turn(costs: np.ndarray, counts: np.ndarray, barred: np.ndarray) -> np.nd
     others = costs + barred[family]
     others[rows, codes] = np.inf
     order = np.lexsort((costs[rows, codes] - others.min(1), family))
-    turn = _rank_within(family)
+    turn = rank_within(family)
     for choosers in np.split(order[np.argsort(turn, kind="stable")], np.bincount(turn).cumsum()[:-1]):
         codes[choosers] = (costs[choosers] + barred[family[choosers]]).argmin(1)
         barred[family[choosers], codes[choosers]] = np.inf
     return codes
 
 
-def _rank_within(labels: np.ndarray) -> np.ndarray:
+def rank_within(labels: np.ndarray) -> np.ndarray:
     """How many earlier entries have the same label."""
     order = np.argsort(labels, kind="stable")
     ranks = np.empty_like(order)
@@ -203,7 +213,7 @@ def _place(costs: np.ndarray, room: np.ndarray) -> np.ndarray:
     codes, waiting = np.empty(len(costs), np.int64), np.arange(len(costs))
     while len(waiting):
         wishes = np.where(room > 0, costs[waiting], np.inf).argmin(1)
-        granted = _rank_within(wishes) < room[wishes]
+        granted = rank_within(wishes) < room[wishes]
         codes[waiting[granted]] = wishes[granted]
         room -= np.bincount(wishes[granted], minlength=len(room))
         waiting = waiting[~granted]

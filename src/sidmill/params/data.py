@@ -1,13 +1,22 @@
 """The `data:` and `encoder:` sections of the params."""
 
+from collections.abc import Mapping
 from datetime import date
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator
 
 from sidmill.params.section import Encoding, Section
 
 DEMO = "demo"
+INPUT_VERSION = 2  # of the rules by which files are read and text is embedded
+
+
+class SourceParams(Section):
+    """One of the things known of an item. A bare number is its weight."""
+
+    weight: float = Field(default=1, gt=0, le=1e6)  # its share of the variance is in proportion to this
+    kind: Literal["text", "vector", "image", "number", "category"] | None = None  # None is told from the values
 
 
 class DataParams(Section):
@@ -16,25 +25,58 @@ class DataParams(Section):
     path: str | None = None  # None is the demo catalog
     interactions: str | None = None  # a file, or "demo" for the demo catalog's ratings
     as_of: date | None = None  # the last day, in UTC, of interactions and of films in the demo catalog
+    columns: tuple[str, ...] | None = Field(default=None, min_length=1)  # in order, for a catalog with no header
+    interaction_columns: tuple[str, ...] | None = Field(default=None, min_length=1)
+    separator: str | None = Field(default=None, min_length=1, pattern=r'^[^"\r\n]+$')
     key_column: str | None = None
+    first_key: int | None = Field(default=None, ge=0, lt=2**62)  # the key of a bare matrix's first row; None is 0
     text_columns: tuple[str, ...] | None = Field(default=None, min_length=1)
     vector_column: str | None = None
+    sources: dict[str, SourceParams] | None = Field(default=None, min_length=1)  # by column; "text" is the text columns
     user_column: str | None = None
     item_column: str | None = None
+    history_column: str | None = None  # the items that came before the row's own
     time_column: str | None = None
     time_format: str | None = None  # strftime codes, such as "%d/%m/%Y"
+    weight_column: str | None = None  # numbers, or the event types of `event_weights`
+    event_weights: dict[str, Annotated[float, Field(ge=0, le=1e12)]] | None = None
+    repeated_keys: Literal["refuse", "first", "last"] = "refuse"  # for rows of one key that differ
+    incomplete_rows: Literal["refuse", "skip"] = "refuse"  # for rows with no key, user, item, time or weight
     encoding: Encoding = "utf-8"
 
-    @field_validator("text_columns", mode="before")
+    @field_validator("text_columns", "columns", "interaction_columns", mode="before")
     @classmethod
     def _one_name_is_a_list(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
 
+    @field_validator("sources", mode="before")
+    @classmethod
+    def _weights_alone(cls, value: Any) -> Any:
+        if isinstance(value, str | list | tuple):
+            value = dict.fromkeys(map(str, [value] if isinstance(value, str) else value), 1)
+        if not isinstance(value, dict):
+            return value
+        return {name: {"weight": each} if isinstance(each, int | float | str) else each for name, each in value.items()}
+
+    @field_validator("separator", mode="before")
+    @classmethod
+    def _as_typed(cls, value: Any) -> Any:
+        return {"tab": "\t", "\\t": "\t", "space": " "}.get(value, value) if isinstance(value, str) else value
+
 
 class EncoderParams(Section):
-    """The sentence-transformers model that turns text into vectors."""
+    """The sentence-transformers model that turns text into vectors, and the model that does so for images."""
 
     name: str = Field(default="sentence-transformers/all-MiniLM-L6-v2", min_length=1)  # on the hub, or a folder
     revision: str | None = None
     max_tokens: int = Field(default=128, ge=4)
     precision: Literal["auto", "float32"] = "auto"  # auto is bfloat16 where the hardware is fast at it
+    prompt: str | None = None  # put before each text, such as E5's "passage: "; None is the model's document prompt
+    image_name: str = Field(default="facebook/dinov2-small", min_length=1)
+    image_revision: str | None = None
+    version: Literal[1, 2] | None = None  # 1 reads and embeds as the first releases did; None is the parent's, or 2
+
+    @classmethod
+    def stored(cls, values: Mapping[str, Any], source: str) -> Self:
+        """As a release or a model holds them. The first ones state no version."""
+        return cls.parse({"version": 1, **values}, source)

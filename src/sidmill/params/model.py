@@ -3,7 +3,15 @@
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from sidmill.params.run import Fraction, RunParams, TrainParams
 from sidmill.params.section import Section
@@ -25,6 +33,7 @@ class ModelParams(Section):
         default=(256, 256, 256), min_length=1, max_length=MAX_LEVELS
     )
     items_per_code: PositiveInt | None = 16  # with fewer, some codes stay spare: see `codes_to_use`
+    prefix_columns: tuple[str, ...] = ()  # each gives a leading token, before those of the codebooks
     sample_per_code: PositiveInt | None = 256  # train on at most this many items per code of the largest level
     kmeans_init: bool = True
     kmeans_iterations: PositiveInt | None = None  # if unset, a few: training goes on from there
@@ -47,8 +56,17 @@ class ModelParams(Section):
     neighbour_weight: NonNegativeFloat = 1.0  # 0 takes the nearest first code, with no router
     kl_weights: tuple[NonNegativeFloat, ...] = (0.08,)
 
+    @field_validator("prefix_columns", mode="before")
+    @classmethod
+    def _one_name_is_a_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value or ()
+
     @model_validator(mode="after")
     def _fits_the_levels(self) -> "ModelParams":
+        if len(self.prefix_columns) + len(self.codebook_sizes) > MAX_LEVELS:
+            raise ValueError(f"prefix_columns and codebook_sizes together may have {MAX_LEVELS} entries.")
+        if len(set(self.prefix_columns)) < len(self.prefix_columns):
+            raise ValueError("prefix_columns names a column twice.")
         for name in ("level_epochs", "sinkhorn_epsilons", "kl_weights"):
             if len(getattr(self, name)) > len(self.codebook_sizes):
                 raise ValueError(f"{name} has more entries than there are levels ({len(self.codebook_sizes)}).")

@@ -31,6 +31,8 @@ class ReleaseParams(Section):
     previous: str | None = None  # the release whose IDs to keep
     max_churn: float = Field(default=0.05, ge=0, le=1)  # the share of surviving items whose ID may change
     pinned: tuple[str, ...] = ()  # keys whose ID may not
+    max_retired: float = Field(default=0.25, ge=0, le=1)  # the share of the parent's items that a catalog may lack
+    reassign_edited: bool = False  # an edit that changes an item's first code gives it a new ID, beyond max_churn
 
 
 class RecommendParams(Section):

@@ -5,11 +5,13 @@ from fractions import Fraction
 from typing import Literal
 
 from sidmill.errors import InputError
+from sidmill.evaluate.summary import counts_text
 from sidmill.ids.prefixes import collision_rate
 from sidmill.params import Params
 from sidmill.project import champion, layout
+from sidmill.project.semantic_ids import load_prepared
 from sidmill.release.diff import diff
-from sidmill.release.release import Release, load
+from sidmill.release.release import Release, load, table_of
 from sidmill.stages.identity import changed_since
 from sidmill.stages.parent import lineage_of
 from sidmill.stages.prepare import Prepared
@@ -50,7 +52,8 @@ class Plan:
 
 def plan_retrain(force: bool = False) -> Plan:
     """Decide from the output of the stage prepare."""
-    params, prepared, current = layout.read_params(), Prepared.load(layout.PREPARED), champion.champion()
+    params, current = layout.read_params(), champion.champion()
+    prepared = load_prepared(params)
     changed = changed_since(current, prepared.items, prepared.inputs) if current else None
     rolled_back = bool(current and champion.was_withdrawn(current, prepared.inputs))
     action, reason = decide(changed, rolled_back, None, params.retrain.max_drift, force)
@@ -98,7 +101,8 @@ def gate(plan: Plan) -> Outcome:
     details = _details(candidate, parent, found)
     if failed := [str(check) for check in found if not check.passed]:
         return Outcome("refused", f"The gate refused release {candidate.name}: {'; '.join(failed)}.{stays}", details)
-    return Outcome("promoted", f"Release {candidate.name} is the champion. {plan.reason}", details, candidate)
+    message = f"Release {candidate.name} is the champion. {plan.reason} Items: {counts_text(candidate.metrics)}."
+    return Outcome("promoted", message, details, candidate)
 
 
 def promote(outcome: Outcome) -> None:
@@ -115,7 +119,8 @@ def checks(
     found = [Check("collision_rate", collisions, 0, collisions == 0)]
     if parent is not None:
         change, budget = diff(parent, candidate), params.release.max_churn
-        churn = Fraction(change["moved"], max(change["common"], 1))
+        asked = table_of(candidate, "migration")["reason"].is_in(["regrouped", "reassigned"]).sum()  # by the user
+        churn = Fraction(change["moved"] - int(asked), max(change["common"], 1))
         found.append(Check("churn", float(churn), budget, churn <= Fraction(str(budget))))
     if baseline is not None:
         figures, before = (_figures(params, prepared, release) for release in (candidate, baseline))

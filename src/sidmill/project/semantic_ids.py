@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from sidmill.catalog.source import fetch
 from sidmill.engine.run import Record, Result
 from sidmill.params import Params, parse
 from sidmill.project import layout, reports
 from sidmill.project.champion import previous_release
 from sidmill.project.pipeline import FORMAT_VERSION, Pipeline
 from sidmill.release.files import TOKENIZER, read_tokenizer, write_tokenizer
-from sidmill.release.lineage import Lineage
+from sidmill.release.lineage import PREFIX, Lineage, prefixes_of
 from sidmill.release.release import MODEL, load
 from sidmill.stages.parent import lineage_of
 from sidmill.stages.prepare import Prepared, prepare
@@ -19,6 +20,16 @@ from sidmill.storage import write_json
 from sidmill.tracking.store import Store
 
 log = logging.getLogger("sidmill")
+
+
+def load_prepared(params: Params) -> Prepared:
+    """The output of the stage prepare, or the same made afresh if only `model.prefix_columns` has changed since.
+
+    DVC refuses a dependency on a param that a params file leaves out, and most leave this one out.
+    """
+    prepared = Prepared.load(layout.PREPARED)
+    held = tuple(name.removeprefix(PREFIX) for name in prepared.items.columns if name.startswith(PREFIX))
+    return prepared if held == params.model.prefix_columns else prepare(params, parent=previous_release(params))
 
 
 class SemanticIdsPipeline(Pipeline):
@@ -49,7 +60,7 @@ class SemanticIdsPipeline(Pipeline):
 
     def _link_inputs(self) -> None:
         given = {"catalog": self.params.data.path, "interactions": self.params.data.interactions}
-        paths, raw = {name: Path(path).expanduser() for name, path in given.items() if path}, layout.RAW.resolve()
+        paths, raw = {name: fetch(path) for name, path in given.items() if path}, layout.RAW.resolve()
         outside = {name: path for name, path in paths.items() if not path.resolve().is_relative_to(raw)}
         outside = {name: path for name, path in outside.items() if not raw.is_relative_to(path.resolve())}
         layout.link_files(layout.RAW / "linked", outside)
@@ -61,25 +72,30 @@ class SemanticIdsPipeline(Pipeline):
     def _prepare(self) -> None:
         for folder in filter(Path.is_dir, (layout.RAW / "linked").glob("*")):
             log.warning(f"`dvc repro` will miss a new shard of the {folder.name} unless its folder is in {layout.RAW}.")
-        prepare(self.params).save(layout.PREPARED)
+        prepare(self.params, parent=previous_release(self.params)).save(layout.PREPARED)
 
     def _fit(self, folder: Path) -> tuple[Result, Sequence[str]]:
         from sidmill.stages.train import train
 
-        prepared = Prepared.load(layout.PREPARED)
+        prepared = load_prepared(self.params)
         trackers = self._trackers({"data": prepared.inputs})
-        trained = train(self.params, prepared, self.work, self._lineage(prepared), trackers)
+        lineage = self._lineage(prepared)
+        trained = train(self.params, prepared, self.work, lineage, trackers)
+        made = {
+            key: value
+            for key, value in prepared.origin(self.params).items()
+            if key in ("encoder", "input_version", "sources")
+        }
+        made["prefixes"] = prefixes_of(prepared.items, lineage.parent if lineage else None)[1]
         for name, tokenizer in trained.tokenizers.items():
-            write_json(
-                folder / name / MODEL, {"format_version": FORMAT_VERSION, "name": name, "encoder": prepared.encoder}
-            )
+            write_json(folder / name / MODEL, {"format_version": FORMAT_VERSION, "name": name, **made})
             (folder / name / TOKENIZER).write_bytes(write_tokenizer(tokenizer))
         return trained.result, list(trained.tokenizers)
 
     def _assign(self) -> None:
         from sidmill.stages.assign import assign
 
-        prepared = Prepared.load(layout.PREPARED)
+        prepared = load_prepared(self.params)
         tokenizer = read_tokenizer((self.models / self.params.release.select / TOKENIZER).read_bytes())
         assign(self.params, prepared, tokenizer, self._lineage(prepared)).save(layout.ASSIGNED)
 

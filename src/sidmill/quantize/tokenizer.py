@@ -147,7 +147,9 @@ class Tokenizer:
         return np.concatenate([np.empty(0, np.float32), *in_parallel(errors, self.tiles(len(vectors)), self.device)])
 
     def decode(self, codes: np.ndarray) -> Tensor:
-        rows = self._rows(codes) + torch.tensor([0, *self.in_use[:-1]], device=self.device).cumsum(0)
+        """Any codes before the tokenizer's own are an ID's prefix, which adds nothing."""
+        rows = self._rows(codes[:, -len(self.sizes) :])
+        rows = rows + torch.tensor([0, *self.in_use[:-1]], device=self.device).cumsum(0)
         table, layers = self._decoding
         summed = functional.embedding_bag(rows, table, mode="sum")
         return _through(layers, summed.relu_()) * self.scale + self.centre if layers else summed

@@ -1,5 +1,6 @@
 """The one way to make a release, whether its IDs come from training, from appending or from another tool."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -12,12 +13,14 @@ from sidmill.ids.prefixes import code_columns, collision_rate, token_text, usage
 from sidmill.release import files
 from sidmill.release.content import Content
 from sidmill.release.files import FORMAT_VERSION, Manifest, Origin
-from sidmill.release.lineage import Lineage
-from sidmill.release.release import Release, table_of
+from sidmill.release.lineage import Lineage, prefixes_of, retold
+from sidmill.release.release import Release, prefix_levels, table_of
 from sidmill.storage import json_bytes
 
 if TYPE_CHECKING:
     from sidmill.quantize.tokenizer import Tokenizer
+
+log = logging.getLogger("sidmill")
 
 _MIGRATION = dict.fromkeys(["key", "old_id", "new_id", "reason"], pl.String)
 
@@ -28,7 +31,7 @@ class Assignment:
 
     items: pl.DataFrame  # as `item_table` gives them
     ids: np.ndarray
-    nearest: np.ndarray  # the tokenizer's own codes, which items may share
+    nearest: np.ndarray  # the prefix and the tokenizer's own codes, which items may share
     errors: np.ndarray  # the squared distance from the item's vector to what its ID decodes to
     content: Content | None  # None if the items are added to a release that keeps none
 
@@ -44,13 +47,29 @@ def build(
     ids, keys = assignment.ids, assignment.items["key"]
     table = pl.DataFrame([keys, *code_columns(ids)])
     metrics = usage(ids) | {"raw_collision_rate": collision_rate(assignment.nearest)}
-    if any(tokenizer.spare):
-        metrics["spare_codes"] = list(tokenizer.spare)
+    prefixes = prefixes_of(assignment.items, lineage.parent if lineage else None)[1]
+    if any(spare := [*(level["size"] - len(level["values"]) for level in prefixes), *tokenizer.spare]):
+        metrics["spare_codes"] = spare
+    counts = {"added": len(ids), "retired": 0, "edited": 0, "moved": 0}
     if lineage:
         migration = _migration(lineage, keys, ids)
-        moved = int((ids != lineage.old).any(1)[lineage.surviving].sum())
-        metrics["unchanged"] = 1 - moved / max(int(lineage.surviving.sum()), 1)
+        before = table_of(lineage.parent, "items")[np.maximum(lineage.parent_row, 0)]
+        counts = {
+            "added": int((~lineage.surviving).sum()),
+            "retired": int(lineage.leaving.sum()),
+            "edited": int((lineage.surviving & retold(before, assignment.items)).sum()),
+            "moved": int((ids != lineage.old).any(1)[lineage.surviving].sum()),
+        }
+        top = prefix_levels(lineage.parent)
+        astray = lineage.edited & (ids == lineage.old).all(1) & (assignment.nearest[:, top] != ids[:, top])
+        if astray.any():
+            log.warning(
+                f"{astray.sum():,} edited item(s) keep their IDs, though they would now get another first code, first "
+                f"{keys[int(astray.argmax())]!r}. To move them, set release.reassign_edited, or use add --reassign."
+            )
+        metrics["unchanged"] = 1 - counts["moved"] / max(int(lineage.surviving.sum()), 1)
     elif migration is not None:
+        counts["moved"] = len(migration)
         metrics["unchanged"] = 1 - len(migration) / len(ids)
     tables = {
         "ids": table,
@@ -70,12 +89,13 @@ def build(
         "parent": parent,
         "items": len(ids),
         "sidmill_version": version("sidmill"),
-        "codebook_sizes": list(tokenizer.sizes),
+        "codebook_sizes": [*(level["size"] for level in prefixes), *tokenizer.sizes],
         "dimensions": tokenizer.dimensions,
         **origin,
+        "prefixes": prefixes,
         "files": hashes,
     }
-    return amended(Release(manifest, contents), metrics)
+    return amended(Release(manifest, contents), metrics | counts)
 
 
 def amended(release: Release, metrics: Mapping[str, Any], extras: Mapping[str, bytes] | None = None) -> Release:
@@ -97,14 +117,21 @@ def _retired(lineage: Lineage, keys: pl.Series) -> pl.DataFrame:
 
 def _migration(lineage: Lineage, keys: pl.Series, ids: np.ndarray) -> pl.DataFrame:
     levels, changed = ids.shape[1], ~lineage.surviving | (ids != lineage.old).any(1)
-    reasons = np.select([lineage.new, lineage.returning, lineage.edited], [0, 1, 2], default=3)[changed]
+    causes = {
+        "added": lineage.new,
+        "returned": lineage.returning,
+        "regrouped": lineage.regrouped,
+        "reassigned": lineage.reassigned,
+        "edited": lineage.edited,
+    }
+    reasons = np.select(list(causes.values()), list(range(len(causes))), default=len(causes))[changed]
     changes = pl.DataFrame(
         [keys.filter(changed), *code_columns(ids[changed]), *code_columns(lineage.old[changed], "_")]
     ).select(
         "key",
         old_id=pl.when(pl.Series(lineage.surviving[changed])).then(token_text(levels, "_")),
         new_id=token_text(levels),
-        reason=pl.Series(["added", "returned", "edited", "improved"]).gather(reasons),
+        reason=pl.Series([*causes, "improved"]).gather(reasons),
     )
     left = table_of(lineage.parent, "ids").filter(lineage.leaving)
     left = left.select("key", old_id=token_text(levels), new_id=pl.lit(None, pl.String), reason=pl.lit("retired"))

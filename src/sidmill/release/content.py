@@ -41,6 +41,11 @@ class Content:
         size = max(_BLOCK_FLOATS // vectors.shape[1], 1)
         return self._with_blocks(vectors[start : start + size] for start in range(0, len(vectors), size))
 
+    def take(self, rows: np.ndarray, places: np.ndarray) -> "Content":
+        """Only the items `rows`. `places` say where each of the first items is among those, or are -1."""
+        used = places[self.much_used]
+        return replace(self, vectors=self.vectors[rows], scales=self.scales[rows], much_used=used[used >= 0])
+
     def _with_blocks(self, blocks: Iterable[np.ndarray]) -> "Content":
         compact, scales = [self.vectors], [self.scales]
         for block in map(self.whitened, blocks):

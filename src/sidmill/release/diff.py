@@ -6,7 +6,7 @@ import numpy as np
 
 from sidmill.ids.prefixes import NONE, tokens
 from sidmill.release.files import TOKENIZER
-from sidmill.release.lineage import differs, rows_in
+from sidmill.release.lineage import retold, rows_in
 from sidmill.release.release import Release, table_of
 
 EXAMPLES = 5
@@ -28,7 +28,7 @@ def diff(old: Release, new: Release) -> dict[str, Any]:
         "common": len(common),
         "added": len(new) - len(common),
         "removed": len(old) - len(common),
-        "edited": int(differs(table_of(old, "items")[rows[common]], table_of(new, "items")[common]).sum()),
+        "edited": int(retold(table_of(old, "items")[rows[common]], table_of(new, "items")[common]).sum()),
         "moved": int(moved.sum()),
         "unchanged": 1 - float(moved.mean()) if len(common) else None,
         "prefix_unchanged": same.mean(0).tolist() if len(common) else [],

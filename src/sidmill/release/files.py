@@ -35,6 +35,12 @@ class Origin(TypedDict):
     encoder: dict[str, Any] | None
     inputs: dict[str, str]  # hashes
     params: dict[str, Any]
+    # The first releases have none of these.
+    input_version: NotRequired[int]  # of the rules by which its files were read
+    sources: NotRequired[list[dict[str, Any]]]  # each one's name, kind and weight, and how its block was scaled
+    prefixes: NotRequired[
+        list[dict[str, Any]]
+    ]  # for each leading level, its `column`, its `size` and its codes' `values`
 
 
 class Manifest(Origin):

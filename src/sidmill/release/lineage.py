@@ -1,15 +1,24 @@
 """How a catalog stands to a parent release: which items stay, come, go and return, and whether it may follow at all."""
 
+import logging
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, replace
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 import polars as pl
 
 from sidmill.errors import InputError
-from sidmill.ids.prefixes import NONE, PreviousIds
-from sidmill.release.release import Release, codes_of, table_of, tokenizer_of
+from sidmill.ids.prefixes import LETTERS, NONE, PreviousIds, prefix_codes
+from sidmill.params.schema import ReleaseParams
+from sidmill.release.release import Release, codes_of, prefix_levels, table_of, tokenizer_of
+
+log = logging.getLogger("sidmill")
+
+PREFIX = "prefix:"  # in a table of items, what the name of each prefix column starts with
+HASHES = frozenset({"content", "text_hash"})
 
 
 @dataclass(frozen=True)
@@ -28,8 +37,27 @@ class Lineage(PreviousIds):
             returning = returning[~differs(retired[retired_row[returning]], items[returning])]
         old = np.where(surviving[:, None], parent.ids[parent_row], NONE)
         old[returning] = retired_ids[retired_row[returning]]
+        prefixes = prefixes_of(items, parent)[0]
+        regrouped = (old[:, : prefixes.shape[1]] != prefixes).any(1)
+        old[regrouped & ~surviving] = NONE  # one that comes back under another prefix is new there
         edited = surviving & differs(table_of(parent, "items")[np.maximum(parent_row, 0)], items)
-        return cls(old, surviving, edited, np.concatenate([parent.ids, retired_ids]), parent, parent_row)
+        reserved, nobody = np.concatenate([parent.ids, retired_ids]), np.zeros(len(items), bool)
+        return cls(old, surviving, edited, surviving & regrouped, nobody, reserved, parent, parent_row)
+
+    def moving(
+        self, keys: pl.Series, nearest: np.ndarray, params: ReleaseParams, named: Sequence[str] = ()
+    ) -> "Lineage":
+        """With the items that the user wants to move: those `named`, and perhaps those rewritten as something else."""
+        pinned, top = pinned_mask(self, keys, params.pinned), prefix_levels(self.parent)
+        wanted = self.surviving & keys.is_in(pl.Series(named, dtype=pl.String).implode()).to_numpy()
+        if (stuck := pinned & (wanted | self.regrouped)).any():
+            row = int(stuck.argmax())
+            why = "it is to be reassigned" if wanted[row] else "its prefix has changed"
+            raise InputError(
+                f'release.pinned: item "{keys[row]}" may not move, but {why}. Unpin it, or leave it as it was.'
+            )
+        rewritten = self.edited & (nearest[:, top] != self.old[:, top]) & ~pinned
+        return replace(self, reassigned=wanted | (rewritten & params.reassign_edited))
 
     @property
     def leaving(self) -> np.ndarray:
@@ -40,10 +68,23 @@ class Lineage(PreviousIds):
         return math.floor(Fraction(str(max_churn)) * int(self.surviving.sum()))
 
 
-def differs(before: pl.DataFrame, after: pl.DataFrame) -> np.ndarray:
+def prefixes_of(items: pl.DataFrame, parent: Release | None) -> tuple[np.ndarray, list[dict[str, Any]]]:
+    """The codes of the items' prefixes, with a column for each prefix column, and the manifest's `prefixes`."""
+    values = [column.alias(column.name.removeprefix(PREFIX)) for column in items if column.name.startswith(PREFIX)]
+    codes, columns = prefix_codes(values, parent.manifest.get("prefixes", []) if parent else [])
+    return np.column_stack([np.empty((len(items), 0), np.int64), *codes]), columns
+
+
+def retold(before: pl.DataFrame, after: pl.DataFrame) -> np.ndarray:
+    """Whether each item was edited in any way: in its content, its title or a prefix column."""
+    names = {name for name in after.columns if name == "title" or name.startswith(PREFIX)}
+    return differs(before, after, {*HASHES, *names})
+
+
+def differs(before: pl.DataFrame, after: pl.DataFrame, names: Set[str] = HASHES) -> np.ndarray:
     """Whether each item's content has changed, by those of its hashes that both tables have."""
     changed = np.zeros(len(after), bool)
-    for name in {"content", "text_hash"} & {*before.columns} & {*after.columns}:
+    for name in names & {*before.columns} & {*after.columns}:
         changed |= (before[name] != after[name]).fill_null(False).to_numpy()
     return changed
 
@@ -65,13 +106,47 @@ def pinned_mask(lineage: Lineage, keys: pl.Series, pinned: tuple[str, ...]) -> n
     return keys.is_in(wanted.implode()).to_numpy()
 
 
+def respelt(parent: Release, keys: pl.Series) -> str:
+    """A sentence on those of `keys` that are new but look like keys of the parent that they lack, or else ""."""
+
+    def bare(keys: pl.Series) -> pl.Series:
+        tidy = keys.str.strip_chars().str.to_lowercase().str.replace(r"\.0+$", "")
+        return tidy.str.replace_all(r"[\W_]", "").str.replace_all(r"(^|\D)0+(\d)", "${1}${2}")
+
+    old = table_of(parent, "ids")["key"]
+    new = keys.filter(~keys.is_in(old.implode()))
+    old = old.filter(~old.is_in(keys.implode()))
+    pairs = pl.DataFrame({"now": new, "bare": bare(new)})
+    pairs = pairs.join(
+        pl.DataFrame({"was": old, "bare": bare(old)}).unique("bare", keep="first"), "bare", maintain_order="left"
+    )
+    if pairs.is_empty():
+        return ""
+    return f' {len(pairs):,} key(s) look respelt, such as "{pairs["was"][0]}" as "{pairs["now"][0]}".'
+
+
+def check_retired(lineage: Lineage, keys: pl.Series, max_retired: float, source: str) -> None:
+    """Refuse a catalog that lacks more of the parent's items than the user has allowed."""
+    parent, leaving = lineage.parent, int(lineage.leaving.sum())
+    doubt = respelt(parent, keys) if leaving else ""
+    if leaving > Fraction(str(max_retired)) * len(parent):
+        raise InputError(
+            f"{source}: it lacks {leaving:,} of the {len(parent):,} items of release {parent.name}, first "
+            f'"{parent.keys[int(lineage.leaving.argmax())]}".{doubt} To retire so many, raise release.max_retired from '
+            f"{max_retired:g} to {math.ceil(100 * leaving / len(parent)) / 100:g}."
+        )
+    if doubt:
+        log.warning(f"{source}:{doubt} The old ones are retired, and the new ones get new IDs.")
+
+
 def check_same_items(lineage: Lineage, items: pl.DataFrame, vectors: np.ndarray, positional: bool, source: str) -> None:
     """Refuse a catalog whose keys no longer stand for the parent's items."""
     parent, edited = lineage.parent, np.flatnonzero(lineage.edited)
     if not lineage.surviving.any() and lineage.new.all():
         raise InputError(
             f'{source}: none of its keys, such as "{items["key"][0]}", is in release {parent.name}, whose keys are '
-            f'like "{parent.keys[0]}". Give the whole catalog, old items too, with the same key column.'
+            f'like "{parent.keys[0]}".{respelt(parent, items["key"])} '
+            "Give the whole catalog, old items too, with the same key column."
         )
     before = table_of(parent, "items")
     if positional and len(changed := np.flatnonzero(lineage.edited | lineage.new)):
@@ -85,11 +160,12 @@ def check_same_items(lineage: Lineage, items: pl.DataFrame, vectors: np.ndarray,
                 f"{source}: the rows were reordered: row {moved[0]} was row {parent.keys[was]} in the parent. "
                 "A bare matrix's keys are its row numbers, so keep old rows in place, or give a table with keys."
             )
-    sizes = parent.manifest["codebook_sizes"]
-    if not parent.manifest["encoder"] and len(edited) > max(lineage.surviving.sum() / 2, 50) and sizes[0] >= 4:
+    top = prefix_levels(parent)
+    fine = parent.manifest["codebook_sizes"][top] >= 4
+    if not parent.manifest["encoder"] and len(edited) > max(lineage.surviving.sum() / 2, 50) and fine:
         some = edited[:: -(-len(edited) // 2000)]
         first = tokenizer_of(parent).encode(vectors[some])[:, 0]
-        if (same := np.mean(first == before["nearest_a"].to_numpy()[lineage.parent_row[some]])) < 1 / 3:
+        if (same := np.mean(first == before[f"nearest_{LETTERS[top]}"].to_numpy()[lineage.parent_row[some]])) < 1 / 3:
             raise InputError(
                 f"{source}: most vectors differ from those of release {parent.name}, and only {same:.0%} keep their "
                 "first code. They come from another encoder, or are in another order. Fit without the previous release."

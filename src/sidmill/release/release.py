@@ -1,7 +1,7 @@
 """A release: the IDs of one catalog, and the tokenizer that gives IDs to new items."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,8 +10,8 @@ import numpy as np
 import polars as pl
 
 from sidmill.errors import InputError
-from sidmill.ids.prefixes import level_columns
-from sidmill.params.data import EncoderParams
+from sidmill.ids.prefixes import level_columns, prefix_codes
+from sidmill.params.data import DataParams, EncoderParams, SourceParams
 from sidmill.release.files import (
     FORMAT_VERSION,
     MANIFEST,
@@ -25,9 +25,12 @@ from sidmill.release.files import (
 from sidmill.storage import read_json
 
 if TYPE_CHECKING:
+    from sidmill.catalog.items import Catalog
     from sidmill.quantize.tokenizer import Tokenizer
 
-MODEL = "model.json"  # beside a tokenizer that is not in a release: it names the text encoder
+MODEL = "model.json"  # beside a tokenizer that is not in a release: it says how items become vectors
+
+Made = Mapping[str, Any]  # a manifest, or what MODEL holds of one
 
 
 class Release:
@@ -78,8 +81,9 @@ class Release:
         """The nearest codes of vectors or texts: (N, levels), or (levels,) for a single one.
 
         These are not IDs yet, as another item may have them. `sidmill add` gives new items IDs of their own.
+        A release with prefix columns takes a table that has them, and one with several sources may.
         """
-        return nearest_codes(tokenizer_of(self), self.manifest["encoder"], vectors_or_texts, f"release {self.name}")
+        return nearest_codes(tokenizer_of(self), self.manifest, vectors_or_texts, f"release {self.name}")
 
     def save(self, path: str | Path) -> None:
         """Write the release as a new folder, whole or not at all."""
@@ -110,9 +114,16 @@ def load_tokenizer_only(path: str | Path) -> Release:
 
 def load_predictor(folder: Path) -> Callable[[Any], np.ndarray]:
     """For MLflow: the function from a batch of vectors or texts to the codes that a release or a best model gives."""
-    encoder = read_json(folder / (MODEL if (folder / MODEL).exists() else MANIFEST), FORMAT_VERSION)["encoder"]
+    made = read_json(folder / (MODEL if (folder / MODEL).exists() else MANIFEST), FORMAT_VERSION)
     tokenizer = read_tokenizer((folder / TOKENIZER).read_bytes())
-    return lambda given: np.atleast_2d(nearest_codes(tokenizer, encoder, given, "this model"))
+    images = any(source["kind"] == "image" for source in made.get("sources", ()))
+
+    def predict(given: Any) -> np.ndarray:
+        if images and hasattr(given, "columns"):  # a request must not make the server open files or addresses
+            raise InputError("This model has an image source, so it takes only vectors or texts, and no table.")
+        return np.atleast_2d(nearest_codes(tokenizer, made, given, "this model"))
+
+    return predict
 
 
 def table_of(release: Release, name: str) -> pl.DataFrame:
@@ -132,55 +143,101 @@ def codes_of(table: pl.DataFrame, levels: int, prefix: str = "") -> np.ndarray:
     return table.select(prefix + name for name in level_columns(levels)).to_numpy().astype(np.int64, order="C")
 
 
-def nearest_codes(tokenizer: "Tokenizer", encoder: Mapping[str, Any] | None, given: Any, model: str) -> np.ndarray:
-    """`Release.encode`, for any tokenizer and its text encoder. `model` names them in an error."""
+def prefix_levels(release: Release) -> int:
+    """How many of its levels come from prefix columns."""
+    return len(release.manifest.get("prefixes", ()))
+
+
+def read_like(made: Made, data: DataParams, given: Any = None, keys: Any = None, prefixed: bool = True) -> "Catalog":
+    """Read a catalog by the rules, sources and columns of a release, where `data` names no others."""
+    from sidmill.catalog.items import Reading, read_catalog
+
+    before = DataParams.parse(made.get("params", {}).get("data", {}), MANIFEST)
+    if sources := made.get("sources"):
+        sources = {each["name"]: SourceParams(weight=each["weight"], kind=each["kind"]) for each in sources}
+    first_key = before.first_key if data.first_key is None else data.first_key
+    prefix_columns = [each["column"] for each in made.get("prefixes", ()) if prefixed]
+    reading = Reading(prefix_columns, made.get("input_version", 1) == 1, before)
+    return read_catalog(
+        data.model_copy(update={"sources": sources or None, "first_key": first_key}), given, keys, reading
+    )
+
+
+def nearest_codes(tokenizer: "Tokenizer", made: Made, given: Any, model: str) -> np.ndarray:
+    """`Release.encode`, for any tokenizer. `model` names it in an error."""
+    from sidmill.catalog.items import Catalog
+    from sidmill.catalog.tables import from_frame, is_frame
     from sidmill.catalog.text import clean
     from sidmill.catalog.vectors import checked
 
+    if is_frame(given) and (made.get("prefixes") or made.get("sources")):
+        rows = from_frame(given, "items").frame.with_row_index("(row)")
+        return codes_for(tokenizer, made, read_like(made, DataParams(key_column="(row)"), rows), model)
     if hasattr(given, "columns"):  # a data frame: a column for each dimension, or one of texts or of vectors
         given = np.asarray(given)
     if getattr(given, "ndim", 0) == 2 and given.shape[1] == 1 and np.asarray(given).dtype.kind in "OU":
         given = list(given[:, 0])
     if not isinstance(given, str) and len(given) == 0:
-        return np.empty((0, len(tokenizer.sizes)), np.int64)
+        return np.empty((0, len(made.get("prefixes", ())) + len(tokenizer.sizes)), np.int64)
     first = given if isinstance(given, str) else next(iter(given))
     if isinstance(given, str) or (not isinstance(first, str) and np.ndim(first) == 0):
         single = given[None] if hasattr(given, "detach") else [given]
-        return nearest_codes(tokenizer, encoder, single, model)[0]
+        return nearest_codes(tokenizer, made, single, model)[0]
     if isinstance(first, str):
         if not all(isinstance(text, str) for text in given):
             raise InputError("encode: give texts or vectors, not a mix of texts and other values.")
         texts = clean(pl.Series(list(given), dtype=pl.String))
-        return tokenizer.encode(_embed(texts, encoder, tokenizer.dimensions, model))
+        return codes_for(tokenizer, made, Catalog(texts, texts), model)
     vectors = checked(list(given) if getattr(given, "ndim", 2) == 1 else given, "vectors")
-    _check_width(vectors.shape[1], tokenizer.dimensions, "vectors", model)
-    return tokenizer.encode(vectors)
+    return codes_for(tokenizer, made, Catalog(pl.Series(), vectors=vectors, name="vectors"), model)
 
 
-def embed_for(
-    release: Release, texts: Sequence[str] | pl.Series, cache: Path | None = None, device: str = "cpu"
-) -> np.ndarray:
-    """`texts` as vectors, by the very encoder that made the release."""
-    manifest = release.manifest
-    return _embed(texts, manifest["encoder"], manifest["dimensions"], f"release {release.name}", cache, device)
-
-
-def _embed(
-    texts: Sequence[str] | pl.Series,
-    encoder: Mapping[str, Any] | None,
-    dimensions: int,
-    model: str,
-    cache: Path | None = None,
-    device: str = "cpu",
-) -> np.ndarray:
-    from sidmill.catalog.embed import embed
-
-    if not encoder:
+def codes_for(tokenizer: "Tokenizer", made: Made, catalog: "Catalog", model: str) -> np.ndarray:
+    """The codes of the items' prefixes, and then their nearest codes."""
+    known = made.get("prefixes", [])
+    if len(catalog.prefixes) != len(known):
+        names = ", ".join(repr(each["column"]) for each in known)
         raise InputError(
-            f"{model.capitalize()} was made from vectors, so it has no text encoder. "
+            f"The IDs of {model} start with the prefix columns {names}. Give each item's values of them too."
+        )
+    codes, found = prefix_codes(catalog.prefixes, known)
+    for old, now in zip(known, found, strict=True):
+        if new := now["values"][len(old["values"]) :]:
+            raise InputError(f"{old['column']!r} has no value {new[0]!r} in {model}. `sidmill add` gives it a code.")
+    vectors = vectors_for(made, catalog, tokenizer.dimensions, model, device=str(tokenizer.device))
+    return np.column_stack([*codes, tokenizer.encode(vectors)]) if codes else tokenizer.encode(vectors)
+
+
+def vectors_for(
+    made: Made, catalog: "Catalog", dimensions: int, model: str, cache: Path | None = None, device: str = "cpu"
+) -> np.ndarray:
+    """The items' vectors, made as a release's own were. Text alone stands for an item that has no other source."""
+    from sidmill.catalog.embed import embed
+    from sidmill.catalog.sources import TEXT, fuse, of_texts
+
+    vectors, plans, encoder = (
+        catalog.vectors,
+        made.get("sources"),
+        EncoderParams.stored(made["encoder"] or {}, MANIFEST),
+    )
+    text = [each for each in plans or () if each["kind"] == "text"]
+    if catalog.texts is not None and not (text if plans else made["encoder"]):
+        raise InputError(
+            f"{model.capitalize()} was made from {'other sources' if plans else 'vectors'}, so it has no text encoder. "
             f"Give vectors of {dimensions} dimensions from the same source."
         )
-    return embed(texts, EncoderParams.parse(encoder, MANIFEST), cache, device)
+    if vectors is None and not plans:
+        vectors = embed(catalog.texts, encoder, cache, device)  # type: ignore[arg-type]
+    elif vectors is None:
+        name = next((each["name"] for each in text if each["name"] == TEXT), text and text[0]["name"])
+        sources = catalog.sources or [of_texts(name, "text", 1, catalog.texts)]  # type: ignore[arg-type]
+        vectors = fuse(sources, encoder, plans, cache, device)[0]
+    _check_width(vectors.shape[1], dimensions, catalog.name, model)
+    return np.asarray(vectors)
+
+
+def embed_for(release: Release, catalog: "Catalog", cache: Path | None = None) -> np.ndarray:
+    return vectors_for(release.manifest, catalog, release.manifest["dimensions"], f"release {release.name}", cache)
 
 
 def check_dimensions(release: Release, dimensions: int, source: str) -> None:

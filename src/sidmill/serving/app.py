@@ -27,12 +27,13 @@ Keys = Annotated[list[str | int], Field(fail_fast=True)]
 
 
 class Batch(BaseModel):
-    """Either texts or vectors."""
+    """Either texts or vectors, and each one's values in any prefix columns."""
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
     texts: Annotated[list[str], Field(min_length=1, max_length=MAX_BATCH, fail_fast=True)] | None = None
     vectors: Annotated[list[Vector], Field(min_length=1, max_length=MAX_BATCH, fail_fast=True)] | None = None
+    prefixes: Annotated[list[list[str]], Field(max_length=MAX_BATCH, fail_fast=True)] | None = None
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -131,7 +132,7 @@ def create_app(follower: Follower, hosts: Collection[str] | None = None) -> ASGI
     @app.post("/encode", response_model=Encodings)
     def encode(request: Request, batch: Batch) -> JSONResponse:
         """The nearest codes of texts or vectors. Nothing is stored: `sidmill add` gives new items IDs of their own."""
-        return JSONResponse(_finder(request).encode(batch.texts, batch.vectors))
+        return JSONResponse(_finder(request).encode(batch.texts, batch.vectors, batch.prefixes))
 
     @app.post("/recommend", response_model=Recommendations)
     def recommend(request: Request, question: Question) -> JSONResponse:

@@ -107,10 +107,11 @@ def _ready(path: Path, model: Path | None, paired: bool) -> Served:
         recommender.recommend([table_of(release, "ids")["key"][:1]])
     finder = Finder(release)
     finder.warm()
-    finder.encode(None, [tokenizer_of(release).centre.tolist()])
-    if release.manifest["encoder"]:
+    prefixes = [[level["values"][0] for level in release.manifest.get("prefixes", ())]]
+    finder.encode(None, [tokenizer_of(release).centre.tolist()], prefixes)
+    if release.manifest["encoder"] and release.manifest["encoder"]["revision"]:  # images alone need no text encoder
         try:
-            finder.encode(["ready"], None)
+            finder.encode(["ready"], None, prefixes)
         except SidmillError as error:
             log.warning(f"{error} Until then, release {release.name} answers all but texts.")
     return Served(finder, recommender)

@@ -11,7 +11,7 @@ from sidmill.quantize.tokenizer import Tokenizer
 from sidmill.release.builder import Assignment, amended, build
 from sidmill.release.content import Content
 from sidmill.release.files import Origin
-from sidmill.release.lineage import Lineage, pinned_mask
+from sidmill.release.lineage import Lineage, pinned_mask, prefixes_of
 from sidmill.release.release import Release, table_of, tokenizer_of
 from sidmill.stages.identity import TRAINING
 from sidmill.stages.prepare import Prepared
@@ -44,7 +44,10 @@ def _assign(
     vectors, order, items = np.asarray(prepared.vectors), prepared.order, prepared.items
     with _bar(params, "Encoding", len(items)) as bar:
         nearest = tokenizer.encode(vectors, bar.update)
+    if (prefixes := prefixes_of(items, lineage.parent if lineage else None)[0]).size:
+        nearest = np.column_stack([prefixes, nearest])
     if lineage:
+        lineage = lineage.moving(items["key"], nearest, params.release)
         costs = move_costs(items["uses"].to_numpy(), pinned_mask(lineage, items["key"], params.release.pinned))
         ids = keep_ids(lineage, tokenizer, vectors, nearest, order, budget, costs)
     else:

@@ -11,6 +11,7 @@ import polars as pl
 
 from sidmill.errors import InputError
 from sidmill.params import Params
+from sidmill.release.lineage import PREFIX
 from sidmill.release.release import Release, table_of
 from sidmill.storage import file_hash, fingerprint
 
@@ -25,10 +26,16 @@ TRAINING = ("seed", "preset", "model", "train")
 def input_hashes(items: pl.DataFrame, interactions: pl.DataFrame | None = None) -> dict[str, str]:
     """Of all that is read of the user's files, whatever their format. Releases store these, so none may change."""
     tables = {"catalog": items.select("key", "content"), "texts": items.select("title", "text_hash")}
+    if prefixes := [column for column in items if column.name.startswith(PREFIX)]:
+        tables["prefixes"] = pl.DataFrame(prefixes)
     hashes = {name: hashlib.sha256(table.write_csv().encode()).hexdigest() for name, table in tables.items()}
     if interactions is not None:
         hashes["interactions"] = array_hash(interactions["user"].to_numpy(), interactions["item"].to_numpy())
         hashes["times"] = array_hash(interactions["time"].fill_null(0).to_numpy())
+        if "weight" in interactions.columns:
+            hashes["interactions"] = fingerprint(
+                [hashes["interactions"], array_hash(interactions["weight"].to_numpy())]
+            )
     return hashes
 
 

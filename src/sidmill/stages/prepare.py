@@ -1,7 +1,7 @@
 """Prepare: from the user's files to items, vectors and a held-out split."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,18 @@ import polars as pl
 
 from sidmill.catalog.embed import embed, encoder_revision
 from sidmill.catalog.hashes import shuffled, strong_hashes, text_hashes, vector_hashes
+from sidmill.catalog.images import image_revision
 from sidmill.catalog.interactions import read_interactions
-from sidmill.catalog.items import Catalog, read_catalog
+from sidmill.catalog.items import Catalog, Reading, read_catalog
 from sidmill.catalog.limits import MAX_VALUE
+from sidmill.catalog.sources import fuse, weights_of
 from sidmill.catalog.split import TRAIN, roles
 from sidmill.errors import InputError
 from sidmill.params import Params
+from sidmill.params.data import INPUT_VERSION, EncoderParams
 from sidmill.release.files import Origin
+from sidmill.release.lineage import PREFIX
+from sidmill.release.release import Release
 from sidmill.stages.identity import input_hashes, recorded
 from sidmill.storage import atomic, read_json, user_cache, write_json
 
@@ -41,6 +46,8 @@ class Prepared:
     positional: bool
     heldout: int
     inputs: dict[str, str]  # hashes
+    input_version: int = 1
+    sources: list[dict[str, Any]] = field(default_factory=list)  # as `fuse` describes them
 
     @property
     def train_rows(self) -> np.ndarray:
@@ -56,7 +63,14 @@ class Prepared:
         return float(self.vectors[self.order[:20_000]].astype(np.float32).var(0, dtype=np.float64).sum()) or 1.0
 
     def origin(self, params: Params) -> Origin:
-        return Origin(positional=self.positional, encoder=self.encoder, inputs=self.inputs, params=recorded(params))
+        return Origin(
+            positional=self.positional,
+            encoder=self.encoder,
+            inputs=self.inputs,
+            params=recorded(params),
+            input_version=self.input_version,
+            sources=self.sources,
+        )
 
     def save(self, folder: Path) -> None:
         with atomic(folder) as draft:
@@ -67,7 +81,8 @@ class Prepared:
                 np.save(draft / "content.npy", self.content)
             if self.interactions is not None:
                 self.interactions.write_parquet(draft / "interactions.parquet")
-            facts = {name: getattr(self, name) for name in ("source", "encoder", "positional", "heldout", "inputs")}
+            names = ("source", "encoder", "positional", "heldout", "inputs", "input_version", "sources")
+            facts = {name: getattr(self, name) for name in names}
             write_json(draft / "prepared.json", {"format_version": FORMAT_VERSION, **facts})
 
     @classmethod
@@ -80,23 +95,57 @@ class Prepared:
         return cls(items.drop("order"), vectors, content, items["order"].to_numpy(writable=True), interactions, **facts)
 
 
-def prepare(params: Params, catalog: Catalog | None = None) -> Prepared:
-    """Read the files that `params` name, or take `catalog` as read."""
-    catalog = read_catalog(params.data) if catalog is None else catalog
-    interactions = read_interactions(params.data, catalog.keys)
-    encoder = None
-    if catalog.texts is not None:
-        from sidmill.hardware import local_device
+def read_items(params: Params, parent: Release | None, given: Any = None, keys: Any = None) -> Catalog:
+    """The catalog that `params` name, or the one `given`, read by the rules of the release that it is to follow."""
+    data, kinds = (
+        params.data,
+        {each["name"]: each["kind"] for each in parent.manifest.get("sources", ())} if parent else {},
+    )
+    if data.sources:  # a column's kind is told once, as its values on another day might suggest another
+        known = {
+            name: each.model_copy(update={"kind": each.kind or kinds.get(name)}) for name, each in data.sources.items()
+        }
+        data = data.model_copy(update={"sources": known})
+    return read_catalog(data, given, keys, Reading(params.model.prefix_columns, _version(params, parent) == 1))
 
-        encoder = params.encoder.model_dump() | {"revision": encoder_revision(params.encoder)}
-        content = embed(catalog.texts, params.encoder, user_cache("embeddings"), str(local_device(params)))
-    else:
-        assert catalog.vectors is not None
+
+def _version(params: Params, parent: Release | None) -> int:
+    return params.encoder.version or (parent.manifest.get("input_version", 1) if parent else INPUT_VERSION)
+
+
+def pinned_encoder(catalog: Catalog, params: EncoderParams, version: int = INPUT_VERSION) -> dict[str, Any] | None:
+    """`params` with the revision of each model that the catalog needs, or None if it needs none."""
+    kinds = {source.kind for source in catalog.sources} | ({"text"} if catalog.texts is not None else set())
+    pins = {"revision": encoder_revision(params)} if "text" in kinds else {}
+    pins |= {"image_revision": image_revision(params)} if "image" in kinds else {}
+    return params.model_dump() | pins | {"version": version} if pins else None
+
+
+def prepare(
+    params: Params, catalog: Catalog | None = None, parent: Release | None = None, log_table: Any = None
+) -> Prepared:
+    """Read the files that `params` name, or take `catalog` as read, and `log_table` for the interactions.
+
+    A `parent` gives only what stays the same from release to release: the rules of reading, and each source's scale.
+    """
+    catalog = read_items(params, parent) if catalog is None else catalog
+    interactions, version = read_interactions(params.data, catalog, log_table), _version(params, parent)
+    encoder = pinned_encoder(catalog, params.encoder, version)
+    sources: list[dict[str, Any]] = []
+    if catalog.vectors is not None:
         content = catalog.vectors
         if 0 < (largest := float(abs(content[:: -(-len(content) // 1000)]).max())) < 1 / MAX_VALUE:
-            raise InputError(
-                f"{params.data.path or 'vectors'}: values of {largest:.0e} are too small to square. Scale them up."
-            )
+            raise InputError(f"{catalog.name}: values of {largest:.0e} are too small to square. Scale them up.")
+    else:
+        from sidmill.hardware import local_device
+
+        models, device = params.encoder.model_copy(update={"version": version}), str(local_device(params))
+        if catalog.texts is not None:
+            content = embed(catalog.texts, models, user_cache("embeddings"), device)
+        else:
+            before = parent.manifest.get("sources", []) if parent else []
+            same = weights_of(before) == weights_of(map(vars, catalog.sources))
+            content, sources = fuse(catalog.sources, models, before if same else None, user_cache("embeddings"), device)
 
     items = item_table(catalog)
     vectors, uses = content, np.zeros(len(catalog), np.int64)
@@ -117,22 +166,30 @@ def prepare(params: Params, catalog: Catalog | None = None) -> Prepared:
         content,
         shuffled(catalog.keys, params.seed),
         interactions,
-        source=params.data.path or ("vectors" if catalog.positional else "the demo catalog"),
+        source=catalog.name,
         encoder=encoder,
         positional=catalog.positional,
         heldout=min(int(params.prepare.holdout * len(catalog)), MOST_HELD_OUT),
         inputs=input_hashes(items, interactions),
+        input_version=version,
+        sources=sources,
     )
 
 
 def item_table(catalog: Catalog) -> pl.DataFrame:
-    """Each item's key and title, and the hashes by which an edit is noticed.
+    """Each item's key, title and prefix values, and the hashes by which an edit is noticed.
 
     Every release has `content`. For a text it has only 32 bits, so a text has `text_hash` too.
     """
     texts = catalog.texts
+    if catalog.sources:
+        hashes = [source.hashes() for source in sorted(catalog.sources, key=lambda source: source.name)]
+        content = strong_hashes(pl.Series(np.column_stack(hashes).view(f"V{8 * len(hashes)}")[:, 0].tolist()))
+    else:
+        content = vector_hashes(np.asarray(catalog.vectors)) if texts is None else text_hashes(texts)
     return catalog.keys.to_frame("key").with_columns(
+        *(values.alias(PREFIX + values.name) for values in catalog.prefixes),
         title=pl.lit(None, pl.String) if catalog.titles is None else catalog.titles,
-        content=vector_hashes(np.asarray(catalog.vectors)) if texts is None else text_hashes(texts),
+        content=content,
         text_hash=pl.lit(None, pl.UInt64) if texts is None else strong_hashes(texts),
     )

@@ -17,7 +17,7 @@ from sidmill.engine.checkpoint import initial_weights_path, read_tensors
 from sidmill.engine.tracker import Tracker
 from sidmill.errors import InputError
 from sidmill.ids.stability import move_costs
-from sidmill.ids.unique import check_capacity
+from sidmill.ids.unique import check_room
 from sidmill.params import Params
 from sidmill.params.model import (
     WIDEST_DEFAULT_LATENT,
@@ -32,7 +32,7 @@ from sidmill.recipes.built_in import build
 from sidmill.recipes.semantic_ids.inherit import Inheritance
 from sidmill.recipes.semantic_ids.network import FREE, tokenizer_from_weights
 from sidmill.recipes.semantic_ids.recipe import Examples, SemanticIds
-from sidmill.release.lineage import Lineage, pinned_mask
+from sidmill.release.lineage import Lineage, pinned_mask, prefixes_of
 from sidmill.release.release import tokenizer_of
 from sidmill.stages.identity import array_hash, code_hash, path_hash
 from sidmill.stages.prepare import Prepared
@@ -53,10 +53,11 @@ def train(
 ) -> Trained:
     """Train in `<work>/<fingerprint>/`, or resume there, or only read the result if that run has finished."""
     sizes = params.model.codebook_sizes
+    prefixes = prefixes_of(prepared.items, lineage.parent if lineage else None)[0]
     if lineage:
-        check_capacity(int(lineage.new.sum()), sizes, len(lineage.reserved))
+        check_room(prefixes[lineage.new | lineage.forced], sizes, lineage.reserved[:, : prefixes.shape[1]])
     else:
-        check_capacity(len(prepared.items), sizes)
+        check_room(prefixes, sizes, prefixes[:0])
     rows = prepared.train_rows
     if params.model.sample_per_code:
         rows = rows[: min(params.model.sample_per_code * max(sizes), SAMPLE_FLOATS // prepared.vectors.shape[1])]
@@ -129,10 +130,12 @@ def _inheritance(params: Params, prepared: Prepared, lineage: Lineage, rows: np.
     pinned = pinned_mask(lineage, prepared.items["key"], params.release.pinned)
     # A returning item must get its own ID again, so it is as good as pinned.
     costs = move_costs(prepared.items["uses"].to_numpy(), pinned | ~lineage.surviving)[~lineage.new]
-    old, sizes = lineage.old[~lineage.new], params.model.codebook_sizes
+    sizes = params.model.codebook_sizes
+    codes = lineage.old[:, -len(sizes) :]  # without the prefix
+    old = codes[~lineage.new]
     return Inheritance(
         tokenizer_of(lineage.parent),
-        np.where(lineage.edited[rows, None], FREE, lineage.old[rows]),
+        np.where(lineage.edited[rows, None], FREE, codes[rows]),
         [np.bincount(column, minlength=size) for column, size in zip(old.T, sizes, strict=True)],
         np.bincount(old[:, 0], costs, sizes[0]),
         lineage.budget(params.release.max_churn),

@@ -29,6 +29,8 @@ CHANGED_ITEMS = 15
 RATES = ("collision_rate", "raw_collision_rate", "unchanged")
 REASONS = {
     "collided": "shared an ID, and got their own",
+    "regrouped": "moved under another prefix",
+    "reassigned": "given a new ID as asked",
     "improved": "moved to an ID that fits better",
     "edited": "were edited, and moved",
     "retired": "left the catalog",

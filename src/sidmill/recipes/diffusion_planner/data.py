@@ -10,6 +10,7 @@ import torch
 
 from sidmill.catalog import limits
 from sidmill.catalog.columns import listed, plain, quoted
+from sidmill.catalog.source import Layout
 from sidmill.catalog.tables import Table, first, read_table
 from sidmill.errors import InputError
 from sidmill.recipes.diffusion_planner.episodes import STATE, Batch, Episodes
@@ -26,7 +27,7 @@ LARGEST = 1e15  # sums of such numbers still fit in float32
 
 def read_log(path: Path, encoding: str = "utf-8") -> dict[str, np.ndarray]:
     """The fields of `Episodes`. An episode is one advertiser in one period, and its rows may come in any order."""
-    table = read_table(path, encoding, [plain(name) for name in (*NEEDED, *OPTIONAL)])
+    table = read_table(path, Layout([plain(name) for name in (*NEEDED, *OPTIONAL)], encoding))
     limits.check_count(path, table.height, MAX_EPISODES * STEPS, "rows")
     column = _columns(table)
     keys = pl.DataFrame({name: table.keys(column[name], name).str.strip_chars() for name in KEYS})

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from sidmill.catalog import limits
+from sidmill.catalog import limits, source
 from sidmill.catalog.columns import listed, plain, quoted
 from sidmill.catalog.grids import HEADER_WITHIN
 from sidmill.catalog.tables import PARQUET, first, read_table, readable
@@ -80,7 +80,7 @@ def read_rows(path: Path) -> TrackFile:
 
 
 def _read_table(path: Path) -> TrackFile:
-    table = read_table(path, "utf-8", _KNOWN)
+    table = read_table(path, source.Layout(_KNOWN))
     limits.check_count(path, table.height, MAX_ROWS, "rows")
     layout, columns = _layout_from_header(table.columns, path)
     cells = pl.DataFrame({role: table.column(table.columns[index]) for role, index in columns.items()})
