@@ -1,10 +1,12 @@
 """Edits without training, the guard on retiring, and prefix columns."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import polars as pl
 import pytest
+import torch
 from typer.testing import CliRunner
 
 import sidmill
@@ -147,6 +149,9 @@ def test_a_release_with_prefixes_is_exported_searched_and_encoded(fit, items, tm
         app, ["export", str(tmp_path / "v1"), "--format", "hf-tokens", "--out", str(tmp_path / "tokens.json")]
     )
     assert json.loads((tmp_path / "tokens.json").read_text())[::16][:3] == ["<a_0>", "<b_0>", "<c_0>"]
+    vocabulary = {token: number for number, token in enumerate(json.loads((tmp_path / "tokens.json").read_text()))}
+    trie = sidmill.Trie(release, SimpleNamespace(get_vocab=lambda: vocabulary))
+    assert sorted(trie(0, torch.tensor([vocabulary["<a_0>"]]))) == [vocabulary[f"<b_{code}>"] for code in range(3)]
     assert Finder(release).under("0,2", 1)["items"] == 100
 
     nearest = table_of(release, "items").select("^nearest_.$").to_numpy()[:2].tolist()
