@@ -11,7 +11,7 @@ import xlsxwriter
 from safetensors.numpy import save_file
 
 from sidmill.catalog.interactions import read_interactions
-from sidmill.catalog.items import Reading, from_vectors, read_catalog
+from sidmill.catalog.items import Reading, read_catalog
 from sidmill.params.data import DataParams
 
 MATRIX = np.array([[0.5, -1, 0.25], [0, 2, 0.125]], np.float32)
@@ -100,7 +100,7 @@ def test_python_gives_tables_or_vectors_with_their_keys(given, keys):
 
 
 def test_a_frame_of_nothing_but_numbers_is_still_a_bare_matrix():
-    catalog = from_vectors(pd.DataFrame(MATRIX, columns=["x", "y", "z"]))
+    catalog = read_catalog(DataParams(), pd.DataFrame(MATRIX, columns=["x", "y", "z"]))
     assert (catalog.positional, catalog.vectors.tolist()) == (True, MATRIX.tolist())
 
 

@@ -7,9 +7,14 @@ import torch
 from safetensors.torch import save_file
 
 from sidmill.catalog import vectors
-from sidmill.catalog.items import from_vectors
+from sidmill.catalog.items import read_catalog
+from sidmill.params.data import DataParams
 
 MATRIX = np.random.default_rng(0).integers(-64, 64, (50, 6)).astype(np.float32) / 8  # exact in every float type
+
+
+def from_vectors(array):
+    return read_catalog(DataParams(), array)
 
 
 @pytest.fixture(autouse=True)

@@ -86,11 +86,6 @@ def _as_before(table: Table, params: DataParams, before: DataParams) -> DataPara
     return params
 
 
-def from_vectors(array: Any) -> Catalog:
-    """A catalog of the rows of a numpy array or torch tensor."""
-    return read_catalog(DataParams(), array)
-
-
 def _table(params: DataParams, given: Any, keys: Any, reading: Reading) -> Table:
     if keys is not None:
         if isinstance(given, str | PathLike | Mapping) or isinstance(keys, str | set) or not hasattr(keys, "__len__"):
