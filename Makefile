@@ -12,7 +12,7 @@ extra = $(filter $(notdir $(wildcard recipes/*)),$(RECIPE))
 
 export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: help train ui tensorboard prune retrain schedule rollback demo-retrain
+.PHONY: help train ui tensorboard prune retrain schedule rollback sweep team deploy worker demo-retrain
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
@@ -37,6 +37,17 @@ schedule: $(call needs,run) ## Start a Prefect server and run retrain on the cro
 
 rollback: $(call needs,run) ## Make the champion's parent the champion [TO=name for another release]
 	@exec $(python) -m sidmill project rollback $(if $(TO),"$$TO")
+
+sweep: $(call needs,run) ## Try each combination under `sweep` in params.yaml, and compare them
+	@exec $(python) -m sidmill project sweep
+
+team: $(call needs,extra-team) ## Install what S3 and PostgreSQL need
+
+deploy: team ## Register train and retrain with your team's Prefect server [POOL=sidmill]
+	@exec $(python) -m pipelines deploy --pool "$${POOL:-sidmill}"
+
+worker: team ## Run the deployed flows on this machine [POOL=sidmill]
+	@DO_NOT_TRACK=1 exec $(python) -m prefect worker start --type process --pool "$${POOL:-sidmill}"
 
 demo-retrain: $(call needs,run) ## Replay ten years of the demo catalog: frozen, budgeted and from scratch
 	@exec $(python) -m sidmill project replay
@@ -73,5 +84,5 @@ lock: $(call needs,dev) ## Write the installed versions to requirements.lock
 	$(python) -m pip list --format freeze --exclude sidmill --exclude pip --exclude uv | sed 's/+.*//' > requirements.lock
 
 .venv/installed-dev: requirements.lock pyproject.toml | .venv/bin/pip
-	$(python) -m pip install --quiet --constraint requirements.lock --editable '.[pipeline,demo,serve,ray,dense-descriptors,bench,dev]'
+	$(python) -m pip install --quiet --constraint requirements.lock --editable '.[pipeline,demo,serve,team,ray,dense-descriptors,bench,dev]'
 	@touch $@ .venv/installed-run

@@ -32,20 +32,33 @@ release:
 
 recommend:
   seeds: []  # [0] adds a stage that judges the IDs by training a retriever on the interactions
+  keep: []  # [0] adds a stage that trains a recommender, which is promoted with each release
 
 retriever:
   random_ids: false  # true also trains it on random IDs, as a baseline
+
+recommender:
+  filter_seen: true  # false lets it recommend what a user has had already
 
 runtime:
   device: auto  # CUDA, then MPS, then the CPU
   workers: 1
 
+tracking:
+  project: null  # names the experiment and the model on a shared MLflow server
+
 prune:
   keep_runs: 3  # the finished runs whose checkpoints stay in work/
 
 retrain:
-  cron: 0 3 * * *  # in UTC, for `make schedule`
+  cron: 0 3 * * *  # in UTC, for `make schedule` and `make deploy`
+  notify: null  # a Prefect block, such as slack-webhook/ml, that hears of a refusal or failure
   max_drift: 0.01  # up to this, new items are appended with no training
   tolerances:  # by how much a retrained release may score below the champion
     explained_variance: 0.01
     neighbour_recall: 0.01
+
+sweep:  # `make sweep` tries every combination
+  model:
+    kind: [rqvae, rqkmeans]
+    codebook_sizes: [[64, 64, 64], [256, 256, 256]]

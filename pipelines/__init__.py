@@ -1,12 +1,10 @@
 """The Prefect flows. Prefect appears nowhere else.
 
-Importing this package first makes Prefect keep its files in the project and send no telemetry.
+Importing this package first turns Prefect's telemetry off.
 """
 
 import os
-from pathlib import Path
 
-os.environ["PREFECT_HOME"] = str(Path(__file__).resolve().parents[1] / ".prefect")
 for _name, _value in {
     "DO_NOT_TRACK": "1",
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",

@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from pipelines.server import server
+from pipelines.server import own_server, server
 from sidmill import project
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -38,16 +38,29 @@ def retrain(force: Annotated[bool, typer.Option("--force", help="Train even if n
 
 @app.command()
 def schedule(port: Annotated[int, typer.Option(min=1, max=65535)] = 4200) -> None:
-    """Start a Prefect server, and run retrain on the cron in params.yaml."""
-    cron = project.open_pipeline().params.retrain.cron
+    """Run retrain in this folder, on the cron in params.yaml."""
+    pipeline = project.open_pipeline()
     with server(port) as address:
-        from pipelines.schedule import serve
+        from pipelines.deploy import serve
 
-        serve(cron, address)
+        serve(pipeline, address)
+
+
+@app.command()
+def deploy(pool: str = "sidmill") -> None:
+    """Register the flows with your Prefect server, for the workers of a work pool."""
+    pipeline = project.open_pipeline()
+    if not own_server():
+        raise project.InputError("Set PREFECT_API_URL to your team's Prefect server, or log in to Prefect Cloud.")
+    if not pipeline.store.shared:
+        raise project.InputError("Set MLFLOW_TRACKING_URI to your team's MLflow server, here and on each worker.")
+    from pipelines.deploy import deploy
+
+    deploy(pipeline, pool)
 
 
 def _advise_commit(recipe: str = "semantic_ids") -> None:
-    paths = ["dvc.lock", "params.yaml", "releases"] if recipe == "semantic_ids" else [f"recipes/{recipe}"]
+    paths = ["dvc.lock", "params.yaml", "data/raw", "releases"] if recipe == "semantic_ids" else [f"recipes/{recipe}"]
     with suppress(OSError):
         status = [subprocess.run(["git", "status", "--porcelain", path], capture_output=True).stdout for path in paths]
         if changed := [path for path, found in zip(paths, status, strict=True) if found]:

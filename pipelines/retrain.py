@@ -18,18 +18,23 @@ def _say_why(_flow: Flow, run: FlowRun, state: State) -> None:
 
 
 @flow(on_failure=[_say_why])
-def retrain(force: bool = False) -> str | State:
-    """Keep the champion in step with the data. With `force`, train even if nothing has changed or drifted."""
+def retrain(force: bool = False, share: bool = False) -> str | State:
+    """Keep the champion in step with the data. With `force`, train even if nothing has changed or drifted.
+
+    `share` is for a worker's fresh clone: pull the data first, and push the new champion.
+    """
     with ExitStack() as locks:
         try:
             locks.enter_context(project.exclusive())
         except project.Busy:  # the deployment's limit knows nothing of `make train`, and can let a second run through
             print("A run fell due while another is at work, and is skipped.", flush=True)
             return Cancelled(message="Another run is at work.")
-        return _retrain(force)
+        return _retrain(force, share)
 
 
-def _retrain(force: bool) -> str:
+def _retrain(force: bool, share: bool) -> str:
+    if share:
+        step(project.pull)()
     step(project.sync_champion)()
     stages = Stages(project.open_pipeline())
     stages.run(["prepare"])
@@ -38,7 +43,7 @@ def _retrain(force: bool) -> str:
         stages.run(name for name in stages.graph if name != "prune")
     outcome = step(project.gate)(plan)
     if outcome.status == "promoted":
-        step(project.promote)(outcome)
+        step(project.promote)(outcome, share)
         if plan.action == "train":
             stages.run(stages.graph)
 

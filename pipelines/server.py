@@ -1,8 +1,10 @@
-"""A Prefect server on loopback. Unlike Prefect's own temporary one, it ends even if its starter is killed."""
+"""The user's Prefect server, or else one on loopback that, unlike Prefect's own, ends even if its starter is killed."""
 
 import os
+import re
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,25 +17,44 @@ START_SECONDS = 300
 STOP_SECONDS = 30
 
 
+def own_server() -> str | None:
+    """The address of the server that the user's environment, profile or Cloud login names, once it has answered."""
+    from prefect.settings import get_current_settings
+
+    if not (settings := get_current_settings()).api.url:
+        return None
+    from prefect import get_client
+
+    address = re.sub(r"://[^/@]+@", "://", settings.ui_url or settings.api.url)
+    with get_client(sync_client=True) as client:
+        if failure := client.api_healthcheck():
+            raise SidmillError(f"The Prefect server at {address} does not answer: {failure}")
+    print(f"This run is recorded in Prefect at {address}", file=sys.stderr)
+    return address
+
+
 @contextmanager
 def server(port: int | None = None) -> Iterator[str]:
-    """Point Prefect at a new server, or at the user's PREFECT_API_URL, and yield its address.
+    """Point Prefect at the user's server or at a new one, and yield its address.
 
-    Enter this before Prefect is imported. Given a `port`, the server also has its UI and runs schedules.
+    Given a `port`, a new server also has its UI and runs schedules.
     """
-    if address := os.environ.get("PREFECT_API_URL"):
-        yield address.rstrip("/").removesuffix("/api")
+    if address := own_server():
+        yield address
         return
-    home = Path(os.environ["PREFECT_HOME"])
-    home.mkdir(exist_ok=True)
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    home = Path(os.environ.get("PREFECT_HOME") or ".prefect").resolve()
+    home.mkdir(parents=True, exist_ok=True)
     options = [] if port else ["--no-ui", "--no-scheduler", "--no-late-runs"]
     port = _free(port or 0)
     command = child_command(
         "prefect", "server", "start", "--host", HOST, "--port", str(port), "--analytics-off", *options
     )
-    os.environ["PREFECT_API_URL"] = f"http://{HOST}:{port}/api"
+    api = f"http://{HOST}:{port}/api"
     os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy", os.environ.get("NO_PROXY")), HOST]))
     settings = {"PREFECT_UI_STATIC_DIRECTORY": str(home / "ui"), "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "WARNING"}
+    settings |= {"PREFECT_HOME": str(home), "PREFECT_API_URL": api}
     with (home / "server.log").open("ab") as log:
         # In a session of its own, so that after Ctrl-C it is still there to record how the flow ended.
         process = subprocess.Popen(
@@ -41,7 +62,8 @@ def server(port: int | None = None) -> Iterator[str]:
         )
     try:
         _wait(process, port, home / "server.log")
-        yield f"http://{HOST}:{port}"
+        with temporary_settings({PREFECT_API_URL: api}):
+            yield f"http://{HOST}:{port}"
         _flush()
     except SidmillError:
         _flush()

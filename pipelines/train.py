@@ -42,8 +42,15 @@ class Stages:
 
 
 @flow
-def train(recipe: str = "semantic_ids") -> None:
-    """Turn the catalog in params.yaml into a release in data/release, or train another recipe into data/recipes."""
+def train(recipe: str = "semantic_ids", share: bool = False) -> None:
+    """Turn the catalog in params.yaml into a release in data/release, or train another recipe into data/recipes.
+
+    `share` is for a worker's fresh clone: pull the data first, and push the result.
+    """
     with project.exclusive():
+        if share:
+            step(project.pull)()
         stages = Stages(project.open_pipeline(recipe))
         stages.run(stages.graph)
+        if share:
+            step(project.push)(f"Train {recipe}")

@@ -2,6 +2,7 @@ import multiprocessing.forkserver
 import os
 import string
 import tarfile
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ os.environ.update(
     DO_NOT_TRACK="1",
     DVC_NO_ANALYTICS="1",
     HF_HUB_DISABLE_TELEMETRY="1",
+    MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR="0",
     MLFLOW_DISABLE_TELEMETRY="true",
     PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY="false",
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
@@ -20,6 +22,7 @@ os.environ.update(
 # Tests never write to a server that the developer has configured.
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ.pop("PREFECT_API_URL", None)
+os.environ["PREFECT_PROFILES_PATH"] = str(Path(tempfile.mkdtemp()) / "profiles.toml")
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"  # torch's threads spin while they wait, which starves the other worker
 

@@ -17,7 +17,7 @@ from sidmill.errors import InputError
 
 @contextmanager
 def atomic(target: Path) -> Iterator[Path]:
-    """Yield a path at which to build a file or folder. It becomes `target` whole, or not at all.
+    """Yield a path at which to build a file, link or folder. It becomes `target` whole, or not at all.
 
     A file replaces an older one. A folder takes the place of nothing but an empty folder.
     """
@@ -28,7 +28,7 @@ def atomic(target: Path) -> Iterator[Path]:
             _remove(left)
     try:
         yield draft
-        for path in [*draft.rglob("*"), draft]:
+        for path in [] if draft.is_symlink() else [*draft.rglob("*"), draft]:
             _sync(path)
         draft.replace(target)
         _sync(target.parent)

@@ -1,12 +1,18 @@
+import json
+import shlex
+import socketserver
 import sys
+import threading
 from pathlib import Path
 
 import httpx
 import pytest
 
+from benchmarks.team import free_port
+
 sys.path.insert(0, str(Path(__file__).parent))
 
-from projects import Project, free_port, until
+from projects import Project, forked_stage, until
 
 
 @pytest.fixture(scope="session")
@@ -41,12 +47,44 @@ def prefect(trained, tmp_path_factory):
     host.stop()
 
 
+ASK_FOR_STAGE = """
+import json, os, socket, sys
+with socket.create_connection(("127.0.0.1", {port})) as server:
+    server.sendall(json.dumps([dict(os.environ), sys.argv[1:], os.getpid()]).encode() + b"\\n")
+    sys.exit(int(server.recv(8)))
+"""
+
+
+@pytest.fixture(scope="session")
+def quick_stages(forkserver):
+    """A stage.sh whose stages are forked with torch and MLflow imported, which is most of what a tiny stage costs."""
+
+    class Stage(socketserver.StreamRequestHandler):
+        def handle(self):
+            process = forkserver.Process(target=forked_stage, args=json.loads(self.rfile.readline()))
+            process.start()
+            process.join()
+            self.wfile.write(str(process.exitcode).encode())
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Stage) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        script = ASK_FOR_STAGE.format(port=server.server_address[1])
+        yield f'exec {shlex.quote(sys.executable)} -S -c {shlex.quote(script)} "$@"\n'
+        server.shutdown()
+
+
 @pytest.fixture
-def project(trained, prefect, tmp_path):
-    """A copy of `trained` to change, at a path with a space in it."""
+def plain_project(trained, prefect, tmp_path):
+    """A copy of `trained` to change, at a path with a space in it. Its stages are DVC's own child processes."""
     copy = trained.copy(tmp_path / "my project", PREFECT_API_URL=str(prefect.base_url))
     yield copy
     copy.stop()
+
+
+@pytest.fixture
+def project(plain_project, quick_stages):
+    (plain_project / "pipelines/stage.sh").write_text(quick_stages)
+    return plain_project
 
 
 @pytest.fixture

@@ -1,11 +1,9 @@
 """A project on disk with a tiny catalog, driven from outside as a user would."""
 
 import importlib
-import multiprocessing
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -19,6 +17,7 @@ import psutil
 from ruamel.yaml import YAML
 
 from sidmill import project
+from sidmill.cli import main
 from sidmill.project import champion, layout
 from sidmill.project.scaffold import FILES
 from sidmill.release.release import load
@@ -49,18 +48,12 @@ def interactions():
     return pl.DataFrame({"user": users, "item": items, "time": 1_600_000_000 + steps})
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def until(condition, process=None):
+def until(condition, process=None, pause=0.05):
     deadline = time.monotonic() + PATIENCE
     while not (found := condition()):
         assert time.monotonic() < deadline
         assert process is None or process.poll() is None, process.log.read_text()
-        time.sleep(0.05)
+        time.sleep(pause)
     return found
 
 
@@ -75,11 +68,15 @@ def retrain_here(force=False):
     return outcome
 
 
-def forks():
-    """Processes that start with the slow imports done."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["dvc.repo", "mlflow", "mlflow.store.tracking.sqlalchemy_store", "sidmill.project"])
-    return context
+def forked_stage(environment, arguments, caller):
+    """`sidmill project stage`, as the process `caller` was asked to run it."""
+    os.chdir(f"/proc/{caller}/cwd")
+    os.environ.clear()
+    os.environ.update(environment)
+    for stream in (1, 2):
+        os.dup2(os.open(f"/proc/{caller}/fd/{stream}", os.O_WRONLY | os.O_APPEND), stream)
+    sys.argv = ["sidmill", "project", "stage", *arguments]
+    main()
 
 
 def promote_until(folder, release, step):
@@ -135,7 +132,7 @@ class Project:
 
     def start(self, *command):
         log = self.folder.parent / f"{uuid.uuid4().hex}.log"
-        with log.open("w") as output:
+        with log.open("a") as output:
             process = subprocess.Popen(
                 self._resolved(command), cwd=self.folder, env=self.environment, stdout=output, stderr=output
             )
@@ -188,7 +185,7 @@ class Project:
                 process.kill()
 
     def aliased(self, alias):
-        return registry.aliased(Store(self.folder), "sidmill", alias)
+        return registry.aliased(Store(self.folder), alias)
 
     def champion(self):
         return load(self / "releases/champion")

@@ -27,7 +27,8 @@ def asked_to_stop(frozen):
 
 
 @pytest.fixture
-def longer(project):
+def longer(plain_project):
+    project = plain_project
     project.set({"train.epochs": EPOCHS, "checkpoint.every_steps": 5})
     return project
 

@@ -30,7 +30,7 @@ def test_a_recipe_runs_through_the_flow_apart_from_semantic_ids(project, tmp_pat
     store, reports = Store(project.folder, "trajectory"), "data/recipes/trajectory/reports"
     headline = project.read(f"{reports}/metrics.json")["headline"]
     with store.open() as client:
-        run = client.get_run(registry.aliased(store, "trajectory", "best").run_id)
+        run = client.get_run(registry.aliased(store, "best").run_id)
         pictures = client.list_artifacts(run.info.run_id, "pictures")
     assert (run.info.status, run.data.metrics[f"test/{headline['metric']}"]) == ("FINISHED", headline["model"])
     assert pictures

@@ -1,18 +1,25 @@
 """The retrain flow, its schedule, and promotion."""
 
 import signal
+from pathlib import Path
+from unittest.mock import patch
 
 import httpx
+import polars as pl
 import pytest
 from filelock import FileLock
-from projects import CATALOG, PATIENCE, catalog, forks, free_port, interactions, promote_until, retrain_here, until
+from projects import CATALOG, PATIENCE, catalog, interactions, promote_until, retrain_here, until
 
 import sidmill
+from benchmarks.team import free_port
 from sidmill.project import champion, layout, retrain
 from sidmill.release.diff import diff
+from sidmill.serving.following import Follower
 from sidmill.stages.assign import append
 from sidmill.stages.parent import lineage_of
 from sidmill.stages.prepare import prepare
+from sidmill.tracking import registry
+from sidmill.tracking.store import Store
 
 
 def summaries(client):
@@ -104,10 +111,11 @@ STEPS = {
     "sidmill.storage._sync": False,
     "sidmill.release.release.write_folder": False,
     "sidmill.project.graph.add": False,
+    "sidmill.project.champion.write_json": False,
+    "sidmill.project.graph.atomic": True,  # the link is swapped, and params.yaml not yet written
     "sidmill.project.champion._point": True,
-    "sidmill.project.graph.set_param": True,
-    "sidmill.tracking.registry._link": True,
-    "sidmill.tracking.registry.tag_version": True,
+    "sidmill.tracking.registry._save": True,
+    "sidmill.tracking.registry.propose_promotion": True,
 }
 
 
@@ -118,13 +126,13 @@ def grown(parent, items, strangers=0):
     return append(params, prepared, lineage_of(params, prepared, parent))
 
 
-def test_a_kill_at_each_step_of_promotion_leaves_one_whole_champion(inside, tmp_path):
+def test_a_kill_at_each_step_of_promotion_leaves_one_whole_champion(inside, forkserver, tmp_path):
     champion.promote(sidmill.load("data/release"))
     for number, (step, swapped) in enumerate(STEPS.items(), 1):
         old = inside.agreed_champion()
         new = grown(old, 400 + number)
         new.save(tmp_path / new.name)
-        victim = forks().Process(target=promote_until, args=(inside.folder, tmp_path / new.name, step))
+        victim = forkserver.Process(target=promote_until, args=(inside.folder, tmp_path / new.name, step))
         victim.start()
         victim.join()
         assert victim.exitcode == -signal.SIGKILL
@@ -175,3 +183,42 @@ def test_a_parent_that_could_change_behind_dvcs_back_is_refused(inside, tmp_path
     inside.set({"release.previous": previous})
     with pytest.raises(sidmill.InputError, match=advice):
         champion.previous_release(layout.read_params())
+
+
+def test_a_recommender_is_carried_gated_promoted_and_rolled_back_with_its_release(inside, tmp_path):
+    from mlflow.pyfunc import load_model
+
+    def pair():
+        """The champion and its recommender, once the links and MLflow have been seen to agree."""
+        release, model = inside.agreed_champion(), sidmill.Recommender.load("releases/recommender")
+        follower.look()
+        assert model.release == release.name
+        assert (follower.served.recommender.name, follower.refused) == (model.name, None)
+        return release, model
+
+    log = interactions()
+    log.filter(pl.col("user") < 50).write_csv("data/raw/log.csv")
+    inside.set({"data.interactions": "data/raw/log.csv", "recommend.keep": [0], "recommender.epochs": 2})
+    inside.set({"retrain.max_drift": 1})
+    assert "stage 'recommender@0'" in inside.run("make", "retrain")
+    with patch("sidmill.serving.following.SECONDS_BETWEEN_REGISTRY_LOOKS", 0):
+        follower = Follower(Path("models:/sidmill@champion"), Path("models:/sidmill-recommender@champion"), tmp_path)
+        first, old = pair()
+        assert old.name == sidmill.Recommender.load("data/recommender/model").name
+        version = registry.aliased(Store(Path()).with_model("sidmill-recommender"), "champion")
+        assert version.tags["sidmill.release"] == first.name
+        with Store(Path()).open() as client:
+            registered = load_model(client.get_model_version_download_uri(version.name, version.number))
+        assert registered.predict([["item-1", "item-13"]]) == old.recommend([["item-1", "item-13"]])
+
+        log.write_csv("data/raw/log.csv")
+        inside.set({"retrain.max_recall_loss": -1})
+        assert "recommender's recall_10 is" in retrain_here().message
+        assert pair()[1].name == old.name
+        inside.set({"retrain.max_recall_loss": 1})
+        assert retrain_here().recommender.facts.previous == old.name
+        second, new = pair()
+        assert (second.ids.tolist(), new.name != old.name) == (first.ids.tolist(), True)
+
+        champion.roll_back()
+        assert [each.name for each in pair()] == [first.name, old.name]

@@ -10,6 +10,7 @@ import pytest
 from projects import CATALOG, Project, catalog, interactions, until
 
 import sidmill
+from benchmarks.team import free_port
 from sidmill.tracking.store import Store
 
 STAGES = ["prepare", "train", "assign", "evaluate", "prune"]
@@ -23,12 +24,12 @@ def fingerprint(project):
     return project.read("data/models/run.json")["fingerprint"]
 
 
-def test_make_train_prints_ids_and_leaves_only_the_lock_to_commit(trained):
+def test_make_train_prints_ids_and_leaves_only_hashes_to_commit(trained):
     assert ran(trained.output) == STAGES
     tokens, key = re.search(r"((?:<\w+>){3}) +(item-\d+)", trained.output).groups()
     assert "".join(trained.read("data/release/index.json")[key]) == tokens
     assert "neighbour recall" in trained.output
-    assert trained.status == "?? dvc.lock\n"
+    assert trained.status == f"?? {CATALOG}.dvc\n?? dvc.lock\n"
     assert trained.left_running == []
 
 
@@ -36,7 +37,9 @@ def test_prefect_records_one_task_per_stage(trained, prefect):
     first = prefect.post("flow_runs/filter", json={"sort": "START_TIME_ASC"}).json()[0]
     query = {"flow_runs": {"id": {"any_": [first["id"]]}}, "sort": "EXPECTED_START_TIME_ASC"}
     tasks = prefect.post("task_runs/filter", json=query).json()
-    assert [(task["name"], task["state_type"]) for task in tasks] == [(stage, "COMPLETED") for stage in STAGES]
+    assert [(task["name"], task["state_type"]) for task in tasks] == [
+        (stage, "COMPLETED") for stage in [f"{CATALOG}.dvc", *STAGES]
+    ]
 
 
 def test_fit_on_the_same_params_gives_the_same_bytes(trained, tmp_path):
@@ -57,6 +60,9 @@ def test_mlflow_has_one_finished_run_with_params_curves_commit_hashes_and_plots(
     assert run.data.metrics["neighbour_recall"] == release.metrics["neighbour_recall"]
     assert run.data.tags["mlflow.source.git.commit"] == trained.run("git", "rev-parse", "HEAD~").strip()
     assert run.data.tags["data.catalog"] == release.manifest["inputs"]["catalog"]
+    assert [
+        (each.dataset.name, json.loads(each.dataset.profile)["num_rows"]) for each in run.inputs.dataset_inputs
+    ] == [("items.parquet", 400)]
     assert {"report.html", "reports/run.png"} <= reports
 
 
@@ -122,7 +128,8 @@ def test_a_failing_stage_fails_the_flow_with_its_own_message_and_is_not_retried(
     assert "item-0" in state["message"]
 
 
-def test_a_stage_that_is_killed_is_tried_again(project):
+def test_a_stage_that_is_killed_is_tried_again(plain_project):
+    project = plain_project
     catalog(401).write_parquet(project / CATALOG)
     flow = project.start("pipelines", "train")
     until(lambda: project.processes("project stage prepare"), flow)[0].kill()
@@ -159,3 +166,38 @@ def test_a_wrong_param_is_one_line(project, values, message):
     project.set(values)
     (line,) = project.run("pipelines", "train", status=2).splitlines()
     assert message in line
+
+
+def test_a_logged_model_links_to_its_version_with_its_step_metrics_and_release(trained):
+    version, best = trained.aliased("best-loss"), trained.read("data/models/run.json")["best"]["best-loss"]
+    with (store := Store(trained.folder)).open() as client:
+        output = client.get_run(version.run_id).outputs.model_outputs
+        (model,) = client.search_logged_models([store.experiment_id()], "name = 'best-loss'")
+    assert json.loads(model.tags["mlflow.modelVersions"]) == [{"name": "sidmill", "version": version.number}]
+    assert (model.model_id, best["step"]) in [(each.model_id, each.step) for each in output]
+    assert {metric.key: metric.value for metric in model.metrics}["best-loss/loss"] == best["loss"]
+    assert model.tags["sidmill.release"] == sidmill.load(trained / "data/release").name
+    eligible = [row["step"] for row in trained.read("data/reports/curves.json")["rows"] if row["may_win"]]
+    assert best["step"] in eligible == [7, 8]
+
+
+def test_a_sweep_shares_the_prepared_data_and_ends_with_a_table_in_mlflow(project):
+    project.set({"sweep.model": {"kind": ["rqkmeans"], "codebook_sizes": [[8, 8, 8], [16, 16, 16]]}})
+    output = project.run("make", "sweep")
+    assert ran(output) == ["train", "assign", "evaluate"] * 2
+    table = pl.read_csv(project / "work/sweep/sweep.csv").sort("explained_variance")
+    assert table["model.codebook_sizes"].to_list() == ["[8,8,8]", "[16,16,16]"]
+    assert all(name in project.run("git", "for-each-ref") and name in output for name in table["experiment"])
+    store = Store(project.folder)
+    with store.open() as client:
+        (run,) = client.search_runs([store.experiment_id()], "run_name LIKE 'sweep%'")
+        assert {file.path for file in client.list_artifacts(run.info.run_id)} == {"sweep.csv", "sweep.png"}
+    assert project.aliased("best-loss").tags["sidmill.fingerprint"] == fingerprint(project)
+
+
+def test_a_prefect_profile_is_followed_and_a_server_that_is_down_is_one_line(project, tmp_path):
+    del project.environment["PREFECT_API_URL"], project.environment["PREFECT_PROFILES_PATH"]
+    project.environment["PREFECT_HOME"], address = str(tmp_path), f"http://127.0.0.1:{free_port()}"
+    (tmp_path / "profiles.toml").write_text(f'active = "team"\n[profiles.team]\nPREFECT_API_URL = "{address}/api"\n')
+    (line,) = project.run("pipelines", "train", status=1).splitlines()
+    assert f"{address} does not answer" in line

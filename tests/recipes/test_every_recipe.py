@@ -80,11 +80,13 @@ def test_the_full_preset_takes_a_step(name):
 
 
 def test_the_registered_models_load_in_a_new_process_and_predict(outs, empty_mlflow_project, run_python, tmp_path):
-    store = Store(shutil.copytree(empty_mlflow_project, tmp_path, dirs_exist_ok=True))
+    shutil.copytree(empty_mlflow_project, tmp_path, dirs_exist_ok=True)
     for name, out in outs.items():
         params = parse(models.built_in(name), tiny(name), "params")
         models.save(tmp_path / name, name, params, out / "model.safetensors")
-        registry.register(store, store.ensure_run(name), tmp_path / name, name=name, loader="recipe", alias="best")
+        store = Store(tmp_path, name)
+        model = registry.Model(tmp_path / name, "recipe")
+        registry.set_alias(store, "best", registry.register(store, store.ensure_run(name), model, "best"))
     inputs = {name: json.loads((out / "samples/input.json").read_text())["inputs"] for name, out in outs.items()}
     script = """
 import json, mlflow

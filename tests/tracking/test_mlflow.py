@@ -2,8 +2,11 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
+import threading
 import time
 from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from urllib.request import urlopen
 
@@ -20,6 +23,12 @@ from sidmill.tracking.store import Store, TrackingError
 
 PARAMS = params({"every_steps": 5}, log_every_steps=2)
 LOADER = "recipe"  # enough to register with, though not to load
+
+
+def register(store, run_id, folder, alias, loader=LOADER):
+    version = registry.register(store, run_id, registry.Model(folder, loader), alias)
+    registry.set_alias(store, alias, version)
+    return version
 
 
 def only_run(store):
@@ -115,8 +124,8 @@ def test_a_server_that_is_down_costs_one_warning_and_gets_everything_later(store
         assert logged(remote) == expected(result) and pictures(remote) == [7, 14, 21]
         run = only_run(remote)
         assert run.info.status == "FINISHED" and unsent_runs(work) == []
-        version = registry.register(remote, run.info.run_id, result.last.folder, name="m", alias="a", loader=LOADER)
-        assert registry.aliased(remote, "m", "a") == version
+        version = register(remote, run.info.run_id, result.last.folder, "a")
+        assert registry.aliased(remote, "a") == version
         assert {c.laddr.ip for p in processes for c in p.net_connections() if c.status == "LISTEN"} == {"127.0.0.1"}
 
 
@@ -156,17 +165,14 @@ def test_the_same_content_is_registered_once_and_aliases_move(store, tmp_path):
     run_id, folder = store.ensure_run("abc"), tmp_path / "model"
     folder.mkdir()
 
-    def register(content, alias):
+    def stored(content, alias):
         (folder / "weights").write_text(content)
-        return registry.register(store, run_id, folder, name="ids", alias=alias, loader=LOADER).number
+        return register(store, run_id, folder, alias).number
 
-    assert registry.aliased(store, "ids", "champion") is None and registry.aliased_runs(store, "ids") == set()
-    assert [register("a", "best-loss"), register("a", "best-loss"), register("b", "best-collision")] == [1, 1, 2]
-    registry.set_alias(store, "ids", "champion", 2)
-    registry.tag_version(store, "ids", 2, {"churn": 0.05})
-    assert registry.aliased(store, "ids", "champion").tags["churn"] == "0.05"
-    assert registry.aliased(store, "ids", "best-loss").uri == "models:/ids/1"
-    assert registry.aliased_runs(store, "ids") == {"abc"}
+    assert registry.aliased(store, "champion") is None and registry.aliased_runs(store) == set()
+    assert [stored("a", "best-loss"), stored("a", "best-loss"), stored("b", "best-collision")] == [1, 1, 2]
+    assert [stored("b", "best-loss"), registry.aliased(store, "best-loss").number] == [2, 2]
+    assert registry.aliased_runs(store) == {"abc"}
 
 
 @pytest.mark.parametrize(
@@ -191,17 +197,49 @@ def load_line(folder):
     monkeypatch.setattr("sidmill.storage.load_line", scope["load_line"], raising=False)
     monkeypatch.setitem(registry.LOADERS, "line", ("sidmill.storage", "load_line"))
     last = train(Line, params(), tmp_path / "work").last
-    registry.register(store, store.ensure_run("a"), last.folder, name="m", alias="best", loader="line")
+    register(store, store.ensure_run("a"), last.folder, "best", "line")
     moved = Store(Path(shutil.move(store.project, tmp_path / "moved")))
     moved.find_run("a")
     script = f"""{loader}
 sidmill.storage.load_line = load_line
 sidmill.tracking.registry.LOADERS["line"] = ("sidmill.storage", "load_line")
 import mlflow.pyfunc, numpy
-print(mlflow.pyfunc.load_model("models:/m@best").predict(numpy.ones((1, 4)))[0])
+print(mlflow.pyfunc.load_model("models:/sidmill@best").predict(numpy.ones((1, 4)))[0])
 """
     status, printed = run_python(script, moved.project)
     assert status == 0
     assert float(printed) == pytest.approx(float(last.weights()["slope"].sum() + last.weights()["bias"]))
     assert not list(moved.project.rglob("*.pkl"))
     assert "safetensors==" in next(moved.project.rglob("requirements.txt")).read_text()
+
+
+def test_an_experiment_that_is_a_path_registers_its_model(store, tmp_path):
+    (tmp_path / "weights/file").parent.mkdir()
+    (tmp_path / "weights/file").touch()
+    nested = Store(store.project, "/Users/me@example.com/ids")
+    assert register(nested, nested.ensure_run("a"), tmp_path / "weights", "best").name == "Users-me-example.com-ids"
+
+
+def test_an_artifact_store_that_lacks_its_package_is_an_outage(store, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "boto3", None)
+    with store.open() as client:
+        run = client.create_run(client.create_experiment("on s3", "s3://bucket/runs"))
+    (tmp_path / "report.txt").touch()
+    with pytest.raises(TrackingError, match="boto3"):
+        store.log_artifact(run.info.run_id, tmp_path / "report.txt")
+
+
+def test_a_request_that_is_told_to_slow_down_is_sent_again(tmp_path, monkeypatch):
+    statuses = [429, 200]
+
+    class Throttled(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(statuses.pop(0))
+            self.end_headers()
+            self.wfile.write(b'{"experiment": {"experiment_id": "7", "lifecycle_stage": "active"}}')
+
+    with HTTPServer(("127.0.0.1", 0), Throttled) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{server.server_port}")
+        assert Store(tmp_path).experiment_id() == "7"
+        server.shutdown()

@@ -66,9 +66,22 @@ def ui(port: Annotated[int, typer.Option(min=1, max=65535)] = 5000) -> None:
     """Serve MLflow's UI."""
     from sidmill.project import open_pipeline
 
-    command, environment = open_pipeline().store.ui_command(port)
-    typer.echo(f"MLflow's UI: http://127.0.0.1:{port}/#/experiments?workflowType=machine_learning")
+    store = open_pipeline().store
+    command, environment = store.ui_command(port)
+    runs = f"experiments/{store.experiment_id()}/runs?workflowType=machine_learning"
+    typer.echo(f"MLflow's UI: http://127.0.0.1:{port}/#/{runs}")
     os.execve(command[0], command, environment)
+
+
+@internal.command()
+def sweep() -> None:
+    """Run the grid in params.yaml as DVC experiments."""
+    from sidmill.project import SemanticIdsPipeline, exclusive
+    from sidmill.project.sweep import sweep
+
+    pipeline = SemanticIdsPipeline()
+    with exclusive():
+        typer.echo(sweep(pipeline))
 
 
 @internal.command()

@@ -102,6 +102,7 @@ class TrackingParams(Section):
     """Where the curves go. MLflow's address is MLFLOW_TRACKING_URI, or else SQLite in the project folder."""
 
     experiment: str = "sidmill"
+    project: str | None = None  # names the experiment and the model on a shared server, unless `experiment` is set
     run_name: str | None = None  # made from the recipe and its params if unset
     tensorboard: bool = True
 

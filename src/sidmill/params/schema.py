@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
@@ -15,6 +16,8 @@ from sidmill.params.section import Section
 log = logging.getLogger("sidmill")
 
 PRESETS = {"lcrec": LCREC}
+
+SWEEP = {"model": {"kind": ["rqvae", "rqkmeans"], "codebook_sizes": [[64, 64, 64], [256, 256, 256]]}}
 
 Gated = Literal["explained_variance", "neighbour_recall", "next_item_recall", "recall_10", "ndcg_10"]
 TOLERANCES: dict[Gated, float] = {"explained_variance": 0.01, "neighbour_recall": 0.01}
@@ -30,13 +33,14 @@ class ReleaseParams(Section):
     select: Literal["best-loss", "best-collision"] = "best-loss"
     previous: str | None = None  # the release whose IDs to keep
     max_churn: float = Field(default=0.05, ge=0, le=1)  # the share of surviving items whose ID may change
-    pinned: tuple[str, ...] = ()  # keys whose ID may not
     max_retired: float = Field(default=0.25, ge=0, le=1)  # the share of the parent's items that a catalog may lack
+    pinned: tuple[str, ...] = ()  # keys whose ID may not
     reassign_edited: bool = False  # an edit that changes an item's first code gives it a new ID, beyond max_churn
 
 
 class RecommendParams(Section):
     seeds: tuple[NonNegativeInt, ...] = ()  # dvc.yaml has a recommend stage for each
+    keep: tuple[NonNegativeInt, ...] = Field(default=(), max_length=1)  # the seed of a recommender to train and keep
 
 
 class PruneParams(Section):
@@ -46,6 +50,12 @@ class PruneParams(Section):
 class RetrainParams(Section):
     cron: str = "0 3 * * *"  # in UTC
     max_drift: NonNegativeFloat = 0.01  # the share of the vectors' variance that may be lost before a retrain
+    notify: str | None = None  # the Prefect block, as "slack-webhook/ml", that hears of a refusal or failure
+    # Past these shares of the champion's items and interactions, the data is taken to be broken.
+    max_added: NonNegativeFloat = 1.0
+    max_emptied: NonNegativeFloat = 0.05
+    max_lost_interactions: NonNegativeFloat = 0.2
+    max_recall_loss: float = 0.005  # of Recall@10, by a new recommender against the champion's on today's data
     # How far below the champion a retrained release may score. Less than 0 demands a gain.
     tolerances: dict[Gated, float] = Field(default_factory=TOLERANCES.copy)
 
@@ -62,6 +72,7 @@ class Params(SemanticParams):
     recommender: RecommenderParams = RecommenderParams()
     prune: PruneParams = PruneParams()
     retrain: RetrainParams = RetrainParams()
+    sweep: dict[str, Any] = Field(default_factory=lambda: deepcopy(SWEEP))  # like the params, but with lists of values
 
 
 def parse(values: Mapping[str, Any], source: str = "params", inherited: Mapping[str, Any] | None = None) -> Params:

@@ -13,6 +13,7 @@ from sidmill.project.guards import child_command, exclusive
 from sidmill.project.pipeline import BuiltInPipeline, Pipeline
 from sidmill.project.retrain import Outcome, Plan, gate, plan_retrain, promote
 from sidmill.project.semantic_ids import SemanticIdsPipeline
+from sidmill.project.team import pull, push, source
 from sidmill.recipes.models import CLASSES
 
 __all__ = [
@@ -30,7 +31,10 @@ __all__ = [
     "open_pipeline",
     "plan_retrain",
     "promote",
+    "pull",
+    "push",
     "run_command_line",
+    "source",
     "sync_champion",
 ]
 

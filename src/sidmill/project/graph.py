@@ -1,5 +1,6 @@
-"""DVC: reading its graph, running one of its stages, and handing it a folder. It appears nowhere else."""
+"""DVC: its graph, its stages and experiments, the files that it keeps, and its remote. It appears nowhere else."""
 
+import json
 import logging
 import os
 import sys
@@ -15,8 +16,10 @@ import psutil
 from sidmill.engine.stopping import GRACE_SECONDS
 from sidmill.errors import InputError, SidmillError
 from sidmill.project.guards import FAILURES, FORMAT_VERSION, OUTCOME, STAGE_LOG
-from sidmill.project.layout import PARAMS
+from sidmill.project.layout import GRAPH, PARAMS
 from sidmill.storage import atomic, read_json
+
+log = logging.getLogger("sidmill")
 
 os.environ.setdefault("DVC_NO_ANALYTICS", "1")
 
@@ -55,19 +58,26 @@ def stages(file: Path) -> dict[str, list[str]]:
 
 def reproduce(stage: str, say: Callable[[str], object]) -> bool:
     """Bring one stage up to date, and return whether it had to run. If it fails, the error is the stage's own."""
+    with _stage_errors(stage), _repo() as repo, _relayed(say):
+        repo.reproduce([stage], single_item=True)
+    return OUTCOME.exists()
+
+
+@contextmanager
+def _stage_errors(stage: str) -> Iterator[None]:
+    """Let DVC run stages in the block. If one fails, raise the error that it left in its outcome file."""
     os.environ["SIDMILL_PYTHON"] = sys.executable
     OUTCOME.unlink(missing_ok=True)
     try:
-        with _repo() as repo, _relayed(say), _stopping_children():
-            repo.reproduce([stage], single_item=True)
+        with _stopping_children():
+            yield
     except SidmillError:
         outcome = read_json(OUTCOME, FORMAT_VERSION) if OUTCOME.exists() else {"state": None}
         if outcome["state"] == "running":
             raise SidmillError(f"Stage {stage} was killed, perhaps for lack of memory.") from None
         if outcome["state"] in FAILURES:
-            raise FAILURES[outcome["state"]](f"Stage {stage} failed: {outcome['message']}") from None
+            raise FAILURES[outcome["state"]](f"Stage {outcome['stage']} failed: {outcome['message']}") from None
         raise
-    return OUTCOME.exists()
 
 
 @contextmanager
@@ -111,7 +121,78 @@ def _stopping_children() -> Iterator[None]:
 def add(folder: Path) -> None:
     """`dvc add`, without touching the folder's own files."""
     with _repo() as repo:
-        repo.add(str(folder), relink=False)
+        _add(repo, folder)
+
+
+def add_inputs(folder: Path) -> None:
+    """Hand DVC each file and folder in `folder` that neither it nor git has yet."""
+    entries = [each for each in sorted(folder.glob("[!.]*")) if each.name not in ("README.md", "linked")]
+    entries = [each for each in entries if each.suffix != ".dvc" and not each.is_symlink()]
+    with _repo() as repo:
+        outputs = [Path(out.fs_path) for out in repo.index.outs]
+        for path in entries:
+            kept = any(output.is_relative_to(path.absolute()) for output in outputs)
+            if not kept and not repo.scm.is_tracked(str(path.absolute())):
+                _add(repo, path)
+                log.info(f"DVC now keeps {path}. Commit {path}.dvc.")
+
+
+def _add(repo: Any, path: Path) -> None:
+    repo.add(str(path), relink=False)
+    if not any(Path(out.fs_path) == path.absolute() for out in repo.index.outs):
+        raise InputError(
+            f".gitignore hides {path.parent}/ from DVC, which would never push {path.name}. Remove the line "
+            f'"/{path.parent}/*" or "/{path.parent}/*/".'
+        )
+
+
+def experiment(stage: str, settings: list[str], metrics: Path) -> tuple[str, dict[str, Any]]:
+    """Run up to `stage` with `settings`, in a copy of the project. Returns the experiment's name and its `metrics`."""
+    from dvc.api import DVCFileSystem
+
+    with _repo() as repo:
+        if repo.scm.no_commits or not repo.scm.is_tracked(str(GRAPH.absolute())):
+            raise InputError("DVC's experiments start from a commit. Run `git add --all && git commit` first.")
+        with _stage_errors(stage):
+            found = repo.experiments.run(targets=[stage], params=settings, tmp_dir=True)
+            if not found:
+                raise SidmillError(f"The experiment with {' '.join(settings)} failed.")
+        (revision,) = found
+        with DVCFileSystem(repo.root_dir, rev=revision).open(metrics.as_posix()) as file:
+            return repo.experiments.get_exact_name([revision])[revision] or revision[:7], json.load(file)
+
+
+def has_remote() -> bool:
+    with _repo() as repo:
+        return bool(repo.config["core"].get("remote"))
+
+
+def pull(needed: list[Path]) -> None:
+    """Fetch the outputs of the `.dvc` files `needed`, or their source's newest if they are imports."""
+    from dvc.exceptions import DvcException
+
+    with _repo() as repo, _remote_errors():
+        imports = [stage.relpath for stage in repo.index.stages if stage.is_import and Path(stage.relpath) in needed]
+        if kept := [str(path) for path in needed if str(path) not in imports]:
+            repo.pull(kept)
+        if imports:
+            repo.update(imports)
+        with suppress(DvcException):  # a stage whose output is not there runs again
+            repo.pull([str(GRAPH)], allow_missing=True)
+
+
+def push() -> None:
+    with _repo() as repo, _remote_errors():
+        repo.push()
+
+
+@contextmanager
+def _remote_errors() -> Iterator[None]:
+    """Each kind of remote has errors of its own."""
+    try:
+        yield
+    except Exception as error:
+        raise SidmillError(f"DVC's remote: {' '.join(str(error).split())[:300]}") from None
 
 
 def set_param(section: str, key: str, value: Any) -> None:

@@ -17,7 +17,7 @@ from sidmill.engine.run import Busy
 from sidmill.engine.stopping import GRACE_SECONDS, Interrupted, stop_with_parent
 from sidmill.errors import InputError, SidmillError, explained
 from sidmill.params import read_file
-from sidmill.project.layout import PARAMS
+from sidmill.project.layout import PARAMS, home
 from sidmill.storage import write_json
 
 FORMAT_VERSION = 1
@@ -66,7 +66,9 @@ def supervised(stage: str) -> Iterator[None]:
         raise Interrupted(f"Stage {stage} was stopped. Run the same command again to go on.")
 
     def note(state: str, message: str = "") -> None:
-        write_json(OUTCOME, {"format_version": FORMAT_VERSION, "stage": stage, "state": state, "message": message})
+        write_json(
+            home() / OUTCOME, {"format_version": FORMAT_VERSION, "stage": stage, "state": state, "message": message}
+        )
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, stop)

@@ -4,11 +4,16 @@ import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+from sidmill.engine.tracker import Tracker
 from sidmill.errors import InputError
 from sidmill.params import Params, parse, read_file
 from sidmill.params.run import RunParams
+from sidmill.recipes.models import CLASSES
+from sidmill.tracking.mlflow_tracker import MlflowTracker
 from sidmill.tracking.store import Store
+from sidmill.tracking.tensorboard import TensorBoardTracker
 
 PARAMS = Path("params.yaml")
 GRAPH = Path("dvc.yaml")
@@ -20,6 +25,7 @@ PREPARED = Path("data/prepared")
 ASSIGNED = Path("data/assigned")
 RELEASE = Path("data/release")
 RECOMMEND = Path("data/recommend")
+RECOMMENDER = Path("data/recommender")
 
 RELEASES = Path("releases")
 CHAMPION = RELEASES / "champion"
@@ -45,7 +51,16 @@ def read_params() -> Params:
 
 
 def store_of(params: RunParams) -> Store:
-    return Store(home(), params.tracking.experiment)
+    """On a shared server, the project's name takes the place of a default one, which other projects would have too."""
+    store, project = Store(home(), params.tracking.experiment), read_params().tracking.project
+    if store.shared and project and store.experiment in ("sidmill", *CLASSES):
+        return Store(home(), project if store.experiment == "sidmill" else f"{project}-{store.experiment}")
+    return store
+
+
+def trackers_of(params: RunParams, tags: Mapping[str, Any]) -> list[Tracker]:
+    boards = [TensorBoardTracker(work() / "tensorboard")] if params.tracking.tensorboard else []
+    return [MlflowTracker(store_of(params), tags), *boards]
 
 
 def link_files(folder: Path, targets: Mapping[str, Path]) -> None:

@@ -4,26 +4,27 @@ A stage imports what it needs when it runs, as the other stages' imports would c
 """
 
 import logging
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from sidmill import engine
 from sidmill.engine.run import DESCRIPTION, Description, Record, Result
-from sidmill.engine.tracker import Tracker
 from sidmill.errors import InputError
 from sidmill.params import overlay, read_file
 from sidmill.project import graph, layout
 from sidmill.project.guards import supervised, unedited
 from sidmill.project.scaffold import recipe_graph
 from sidmill.recipes import models
-from sidmill.storage import atomic, read_json, write_json
+from sidmill.storage import atomic, file_hash, read_json, write_json
 from sidmill.tracking import registry
-from sidmill.tracking.mlflow_tracker import MlflowTracker, send_run, send_unsent, unsent_runs
+from sidmill.tracking.mlflow_tracker import send_run, send_unsent, unsent_runs
 from sidmill.tracking.store import Store, TrackingError, tolerating_outage
-from sidmill.tracking.tensorboard import TensorBoardTracker
 
 log = logging.getLogger("sidmill")
 
@@ -36,7 +37,6 @@ class Pipeline(ABC):
     """A subclass says what its recipe computes. Guards, tracking, the registry and pruning are the same for all."""
 
     STAGES: tuple[str, ...] = ("prepare", "train", "evaluate", "prune")  # each is a method, with a `_` in front
-    LOADER: str  # of its registered models
 
     def __init__(self, folder: Path, outputs: Path, work: Path) -> None:
         self.params_file, self.graph_file, self.work = folder / layout.PARAMS, folder / layout.GRAPH, work
@@ -48,6 +48,7 @@ class Pipeline(ABC):
     def stages(self) -> dict[str, list[str]]:
         """DVC's name for each stage, with the stages that it waits for, in an order in which they can run."""
         self._link_inputs()
+        graph.add_inputs(layout.RAW)
         return graph.stages(self.graph_file)
 
     def reproduce(self, stage: str, say: Callable[[str], object]) -> None:
@@ -68,7 +69,7 @@ class Pipeline(ABC):
     def prune(self, dry_run: bool = False) -> None:
         """Apply `keep_runs`, but keep the run behind the models, those behind an alias, and those that MLflow lacks."""
         try:
-            needed = registry.aliased_runs(self.store, self.store.model) | set(unsent_runs(self.work))
+            needed = registry.aliased_runs(self.store) | set(unsent_runs(self.work))
         except TrackingError as error:
             log.warning(f"{error} Every run is kept, since it may be behind a registered model.")
             needed = {folder.name for folder in self.work.glob("*")}
@@ -82,7 +83,7 @@ class Pipeline(ABC):
             log.info(f"  {os.path.relpath(self.work / fingerprint)}: training, so left alone")
         log.info(f"Prune {'would free' if dry_run else 'freed'} {pruned.bytes_freed:,} bytes.")
 
-    @property
+    @cached_property
     def store(self) -> Store:
         return layout.store_of(self.params)
 
@@ -111,13 +112,9 @@ class Pipeline(ABC):
     def _describe(self, store: Store, run_id: str) -> None:
         """Log the final figures to the MLflow run."""
 
-    def _packages(self) -> Sequence[str]:
-        """What a registered model needs, besides sidmill and MLflow."""
-        return ["numpy", "safetensors", "torch"]
-
-    def _trackers(self, tags: Mapping[str, Any]) -> list[Tracker]:
-        boards = [TensorBoardTracker(layout.work() / "tensorboard")] if self.params.tracking.tensorboard else []
-        return [MlflowTracker(self.store, tags), *boards]
+    @abstractmethod
+    def _model(self, folder: Path) -> registry.Model:
+        """How to register one of the folders that `_fit` wrote."""
 
     def _train(self) -> None:
         with atomic(self.models) as draft:
@@ -154,23 +151,17 @@ class Pipeline(ABC):
             store.log_params(run_id, run["params"])
             self._describe(store, run_id)
             store.log_artifact(run_id, self.reports, "reports")
+            in_workspace = layout.home() == Path.cwd().resolve()  # and not in an experiment's copy
             for alias, best in run["best"].items():
-                registry.register(
-                    store,
-                    run_id,
-                    self.models / alias,
-                    name=store.model,
-                    loader=self.LOADER,
-                    alias=alias,
-                    packages=self._packages(),
-                    tags={"step": best["step"]},
-                )
+                figures = {name: value for name, value in best.items() if name != "step" and math.isfinite(value)}
+                model = replace(self._model(self.models / alias), metrics=figures, step=best["step"])
+                version = registry.register(store, run_id, model, alias)
+                if in_workspace:
+                    registry.set_alias(store, alias, version)
 
 
 class BuiltInPipeline(Pipeline):
     """Any recipe but semantic IDs. Its params and graph are in recipes/NAME/, and its outputs in data/recipes/NAME/."""
-
-    LOADER = "recipe"
 
     def __init__(self, name: str) -> None:
         self.name, self.prepared = name, Path("data/recipes", name, "prepared.safetensors")
@@ -207,7 +198,9 @@ class BuiltInPipeline(Pipeline):
     def _fit(self, folder: Path) -> tuple[Result, Sequence[str]]:
         from sidmill.stages.train import train_recipe
 
-        result = train_recipe(models.built_in(self.name), self.params, self.prepared, self.work, self._trackers({}))
+        result = train_recipe(
+            models.built_in(self.name), self.params, self.prepared, self.work, layout.trackers_of(self.params, {})
+        )
         names = [BEST, *list(result.best)[1:]]
         for name, checkpoint in zip(names, result.best.values() or [result.last], strict=True):
             models.save(folder / name, self.name, self.params, checkpoint.weights_path)
@@ -226,12 +219,16 @@ class BuiltInPipeline(Pipeline):
             write_json(draft / "metrics.json", {"format_version": FORMAT_VERSION, **headline_json(headline)})
             write_json(draft / "curves.json", {"format_version": FORMAT_VERSION, "rows": curves})
 
+    def _model(self, folder: Path) -> registry.Model:
+        return registry.Model(folder, "recipe")
+
     def _metrics(self) -> dict[str, Any]:
         return read_json(self.reports / "metrics.json", FORMAT_VERSION)
 
     def _describe(self, store: Store, run_id: str) -> None:
         metrics = self._metrics()
-        headline = metrics["headline"]
+        headline, path = metrics["headline"], self.params.data.path
+        store.log_dataset(run_id, Path(path or "generated").name, path or "", file_hash(self.prepared)[:12], {})
         own = {headline["metric"]: headline["model"], **metrics["details"]}
         store.log_metrics(run_id, {f"test/{name}": value for name, value in own.items()})
         store.log_metrics(run_id, {f"baseline/{name}": value for name, value in headline["baselines"].items()})

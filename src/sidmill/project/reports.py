@@ -9,7 +9,7 @@ import numpy as np
 from sidmill.engine.run import Record
 from sidmill.ids.prefixes import level_columns
 from sidmill.release.release import Release
-from sidmill.storage import atomic, read_json, write_json
+from sidmill.storage import atomic, fingerprint, read_json, write_json
 from sidmill.tracking.store import Store
 
 FORMAT_VERSION = 1
@@ -35,6 +35,9 @@ def log_release(store: Store, run_id: str, release: Release, folder: Path, logge
     store.log_params(run_id, {name: section for name, section in manifest["params"].items() if name not in logged})
     parent = {"sidmill.parent": manifest["parent"]} if manifest["parent"] else {}
     store.set_tags(run_id, {RELEASE_TAG: release.name, "data": manifest["inputs"], **parent})
+    source = manifest["params"]["data"]["path"] or "MovieLens demo"
+    profile = {"num_rows": len(release), "interactions": release.metrics.get("interactions", 0)}
+    store.log_dataset(run_id, Path(source).name, source, fingerprint(manifest["inputs"]), profile)
     store.log_metrics(run_id, flat_metrics(release))
     for page in folder.glob("*.html"):
         store.log_artifact(run_id, page)
@@ -45,9 +48,11 @@ def packages_for(release: Release) -> list[str]:
     return ["numpy", "polars", "safetensors", "torch", *["sentence-transformers"] * bool(release.manifest["encoder"])]
 
 
-def write_reports(folder: Path, release: Release, history: Sequence[Record]) -> None:
+def write_reports(folder: Path, release: Release, history: Sequence[Record], best: Mapping[str, Any]) -> None:
+    """`best` has the step of each best model. One may win only once annealing has ended and every level is on."""
     curves = [
-        {"epoch": record.epoch + 1, **{name: record.metrics.get(f"eval/{name}") for name in CURVES}}
+        {"epoch": record.epoch + 1, "step": record.step, "may_win": int("eval/ranked_loss" in record.metrics)}
+        | {name: record.metrics.get(f"eval/{name}") for name in CURVES}
         for record in history
         if "eval/loss" in record.metrics
     ]
@@ -59,7 +64,7 @@ def write_reports(folder: Path, release: Release, history: Sequence[Record]) -> 
         write_json(draft / "metrics.json", {"format_version": FORMAT_VERSION, **flat_metrics(release)})
         write_json(draft / "curves.json", {"format_version": FORMAT_VERSION, "rows": curves})
         write_json(draft / "code_use.json", {"format_version": FORMAT_VERSION, "rows": rows})
-        _draw(draft / "run.png", [counts[:size] for counts, size in zip(use, sizes, strict=True)], curves)
+        _draw(draft / "run.png", [counts[:size] for counts, size in zip(use, sizes, strict=True)], curves, best)
 
 
 def write_retrieval(folder: Path, seed: int, release: Release, result: Mapping[str, Any]) -> None:
@@ -78,17 +83,22 @@ def mean_retrieval(folder: Path, seeds: Sequence[int], release: Release) -> dict
     return {name: float(np.mean(values)) for name, values in found.items()}
 
 
-def _draw(path: Path, use: Sequence[np.ndarray], curves: Sequence[Mapping[str, Any]]) -> None:
+def _draw(path: Path, use: Sequence[np.ndarray], curves: Sequence[Mapping[str, Any]], best: Mapping[str, Any]) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(12, 3.6), layout="constrained")
     loss, collisions, codes = figure.subplots(1, 3)
-    for axes, name, title in [
-        (loss, "loss", "Held-out loss"),
-        (collisions, "collision_rate", "Collisions before assignment"),
+    epochs, eligible = [row["epoch"] for row in curves], [row["epoch"] for row in curves if row["may_win"]]
+    for axes, name, model, title in [
+        (loss, "loss", "best-loss", "Held-out loss"),
+        (collisions, "collision_rate", "best-collision", "Collisions before assignment"),
     ]:
-        axes.plot([row["epoch"] for row in curves], [row[name] for row in curves], marker=".")
+        axes.plot(epochs, [row[name] for row in curves], marker=".")
+        axes.axvspan(eligible[0] - 0.5, eligible[-1] + 0.5, color="0.9", zorder=0, label="a model may win")
+        won = [row for row in curves if row["step"] == best[model]["step"]]
+        axes.plot([row["epoch"] for row in won], [row[name] for row in won], "*", markersize=14, label=model)
         axes.set(title=title, xlabel="epoch")
+        axes.legend()
     for level, counts in zip(level_columns(len(use)), use, strict=True):
         codes.plot(np.arange(1, len(counts) + 1), counts, label=f"level {level}")
     codes.set(title="Items per code", xlabel="codes, busiest first", ylim=(0, None))

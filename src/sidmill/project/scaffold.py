@@ -41,6 +41,8 @@ def template() -> Path:
 def create(folder: Path) -> None:
     """Write the project into `folder`, which may hold other files. Nothing is overwritten."""
     texts = _generated(_templates()) | {".dvc/config": _DVC_CONFIG}
+    name = re.sub(r"[^\w.-]+", "-", folder.resolve().name).strip("-") or "project"
+    texts[PARAMS.name] = texts[PARAMS.name].replace("project: null", f'project: "{name}"')
     check_folder(folder)
     if taken := [name for name in (*texts, VENDOR.name) if (folder / name).exists()]:
         raise InputError(f"{folder / taken[0]} exists already, and init overwrites nothing. Choose a new folder.")

@@ -1,4 +1,4 @@
-"""What semantic IDs add to the pipeline: a parent release, and the stages assign and recommend."""
+"""What semantic IDs add to the pipeline: a parent release, and the stages assign, recommend and recommender."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -8,15 +8,17 @@ from typing import Any
 from sidmill.catalog.source import fetch
 from sidmill.engine.run import Record, Result
 from sidmill.params import Params, parse
-from sidmill.project import layout, reports
+from sidmill.project import layout, recommending, reports
 from sidmill.project.champion import previous_release
-from sidmill.project.pipeline import FORMAT_VERSION, Pipeline
+from sidmill.project.pipeline import BEST, FORMAT_VERSION, Pipeline
 from sidmill.release.files import TOKENIZER, read_tokenizer, write_tokenizer
 from sidmill.release.lineage import PREFIX, Lineage, prefixes_of
 from sidmill.release.release import MODEL, load
 from sidmill.stages.parent import lineage_of
 from sidmill.stages.prepare import Prepared, prepare
-from sidmill.storage import write_json
+from sidmill.storage import atomic, read_json, write_json
+from sidmill.tracking import registry
+from sidmill.tracking.registry import Model
 from sidmill.tracking.store import Store
 
 log = logging.getLogger("sidmill")
@@ -33,8 +35,7 @@ def load_prepared(params: Params) -> Prepared:
 
 
 class SemanticIdsPipeline(Pipeline):
-    STAGES = ("prepare", "train", "assign", "evaluate", "recommend", "prune")
-    LOADER = "tokenizer"
+    STAGES = ("prepare", "train", "assign", "evaluate", "recommend", "recommender", "prune")
     params: Params
 
     def __init__(self) -> None:
@@ -78,7 +79,7 @@ class SemanticIdsPipeline(Pipeline):
         from sidmill.stages.train import train
 
         prepared = load_prepared(self.params)
-        trackers = self._trackers({"data": prepared.inputs})
+        trackers = layout.trackers_of(self.params, {"data": prepared.inputs})
         lineage = self._lineage(prepared)
         trained = train(self.params, prepared, self.work, lineage, trackers)
         made = {
@@ -104,22 +105,40 @@ class SemanticIdsPipeline(Pipeline):
 
         release = evaluate(Prepared.load(layout.PREPARED), load(layout.ASSIGNED), history)
         release.save(layout.RELEASE)
-        reports.write_reports(self.reports, release, history)
+        reports.write_reports(self.reports, release, history, self._run()["best"])
 
     def _recommend(self) -> None:
         from sidmill.stages.recommend import recommend, table
 
         release, interactions = load(layout.RELEASE), Prepared.load(layout.PREPARED).interactions
-        trackers = self._trackers({"sidmill.judges": release.name})
+        trackers = layout.trackers_of(self.params, {"sidmill.judges": release.name})
         result = recommend(release.ids, interactions, self.params, self.work, trackers)
         log.info(table(result))
         reports.write_retrieval(layout.RECOMMEND, self.params.seed, release, result)
         self._publish()
 
-    def _packages(self) -> Sequence[str]:
-        return reports.packages_for(load(layout.RELEASE))
+    def _recommender(self) -> None:
+        release, interactions = load(layout.RELEASE), Prepared.load(layout.PREPARED).interactions
+        model = recommending.carry(self.params, release, interactions, previous_release(self.params))
+        figures = recommending.score(self.params, model, interactions)
+        with atomic(layout.RECOMMENDER) as draft:
+            model.save(draft / "model")
+            write_json(draft / "metrics.json", {"format_version": FORMAT_VERSION, "release": release.name, **figures})
+        recall = f", with a Recall@10 of {figures['recall_10']:.4f}" if figures else ""
+        log.info(f"Recommender {model.name} is in {layout.RECOMMENDER / 'model'}{recall}.")
+        self._publish()
+
+    def _model(self, folder: Path) -> Model:
+        release = load(layout.RELEASE)
+        tags = {reports.RELEASE_TAG: release.name} if folder.name == self.params.release.select else {}
+        return Model(folder, "tokenizer", reports.packages_for(release), tags=tags)
 
     def _describe(self, store: Store, run_id: str) -> None:
         release = load(layout.RELEASE)
         reports.log_release(store, run_id, release, layout.RELEASE, logged=self._run()["params"])
         store.log_metrics(run_id, reports.mean_retrieval(layout.RECOMMEND, self.params.recommend.seeds, release))
+        if (scored := layout.RECOMMENDER / "metrics.json").exists():
+            figures = read_json(scored, FORMAT_VERSION)
+            if figures.pop("release") == release.name:
+                version = recommending.register(store, run_id, layout.RECOMMENDER / "model", release.name, figures)
+                registry.set_alias(recommending.registry_of(store), BEST, version)

@@ -27,6 +27,8 @@ EXAMPLE = "input.json"  # among the samples: a request as `mlflow models serve` 
 def evaluate(prepared: Prepared, release: Release, history: Sequence[Record] = ()) -> Release:
     """The release, with the figures that judge any tokenizer and with its report."""
     metrics = release.metrics | score(np.asarray(prepared.content), release.ids, prepared.interactions)
+    if prepared.interactions is not None:
+        metrics["interactions"] = len(prepared.interactions)
     return with_report(release, metrics, prepared.vectors, history)
 
 

@@ -1,9 +1,11 @@
 """Models in MLflow's registry, their aliases and their tags."""
 
+import json
 import re
 import tempfile
+import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from importlib.metadata import version as installed_version
 from pathlib import Path
@@ -11,13 +13,16 @@ from typing import Any
 
 from sidmill.errors import InputError
 from sidmill.storage import file_hash, fingerprint
-from sidmill.tracking.store import FINGERPRINT, Store
+from sidmill.tracking.store import FINGERPRINT, Store, metric_key
 
 FORMAT_VERSION = 1
+CHAMPION = "champion"
 _CONTENT = "sidmill.content"
+_REPLACES = "sidmill.replaces"  # the number of the version that was champion before, or 0
 
 # A model stores the name of its loader, so none of these names may go. The first models stored a module path.
 LOADERS = {"tokenizer": ("sidmill.release.release", "load_predictor"), "recipe": ("sidmill.recipes.models", "load")}
+LOADERS |= {"recommender": ("sidmill.project.recommending", "load_predictor")}
 LOADERS |= {"sidmill.pipeline.models:predictor": LOADERS["tokenizer"], "sidmill.recipes.models:load": LOADERS["recipe"]}
 
 # All the code that a model holds. MLflow runs it on loading, in place of unpickling an object.
@@ -31,6 +36,18 @@ set_model(FolderModel())
 
 
 @dataclass(frozen=True)
+class Model:
+    """A folder to register. On loading, the function that `loader` names turns it into a predictor."""
+
+    folder: Path
+    loader: str
+    packages: Sequence[str] = ("numpy", "safetensors", "torch")  # required, with sidmill and MLflow, as installed here
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    step: int = 0
+    tags: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Version:
     """One version of a registered model."""
 
@@ -38,11 +55,6 @@ class Version:
     number: int
     run_id: str | None
     tags: Mapping[str, str]
-
-    @property
-    def uri(self) -> str:
-        """What `mlflow.pyfunc.load_model` takes."""
-        return f"models:/{self.name}/{self.number}"
 
 
 def find_loader(name: str) -> Callable[[Path], Callable[[Any], Any]]:
@@ -53,100 +65,126 @@ def find_loader(name: str) -> Callable[[Path], Callable[[Any], Any]]:
     return getattr(import_module(module), function)
 
 
-def register(
-    store: Store,
-    run_id: str,
-    folder: Path,
-    *,
-    name: str,
-    loader: str,
-    alias: str | None = None,
-    packages: Sequence[str] = ("numpy", "safetensors", "torch"),
-    tags: Mapping[str, Any] | None = None,
-) -> Version:
-    """Register a copy of `folder` as a pyfunc model of the run, and point `alias` at it.
+def propose_promotion(store: Store, run_id: str, model: Model, replaces: Version | None) -> None:
+    """Register a successor to the champion `replaces`.
 
-    On loading, `loader(folder)` must return the function that predicts. The model requires sidmill, MLflow and
-    `packages` at their installed versions. The same content from the same run is registered only once.
+    MLflow cannot move an alias on a condition, but it does number versions in order. So of all the successors that are
+    proposed for one champion, the first is the next champion, and everyone can see which that is.
     """
-    find_loader(loader)
+    tags = {**model.tags, _REPLACES: str(replaces.number if replaces else 0)}
+    register(store, run_id, replace(model, tags=tags), CHAMPION)
+
+
+def latest_promotion(store: Store) -> Version | None:
+    """The champion, even if the alias has yet to be moved to it."""
+    version = aliased(store, CHAMPION)
+    while successors := _tagged(store, _REPLACES, str(version.number if version else 0)):
+        version = min(successors, key=lambda each: each.number)
+    return version
+
+
+def move_champion(store: Store) -> Version | None:
+    """Point the alias at the latest promotion. It is checked again, as another may have come meanwhile."""
+    while (latest := latest_promotion(store)) and latest != aliased(store, CHAMPION):
+        set_alias(store, CHAMPION, latest)
+    return latest
+
+
+def download(store: Store, version: Version, scratch: Path) -> Path:
+    """The folder that was registered as `version`, fetched into `scratch`. None of the model's code is run."""
+    with store.open() as client:
+        from mlflow.artifacts import download_artifacts
+
+        scratch.mkdir(parents=True, exist_ok=True)
+        source = client.get_model_version_download_uri(version.name, str(version.number))
+        found = Path(download_artifacts(f"{source}/artifacts", dst_path=str(scratch), tracking_uri=store.uri))
+        (folder,) = found.iterdir()
+        return folder
+
+
+def register(store: Store, run_id: str, model: Model, label: str) -> Version:
+    """Log and register a copy of the model. The same content is one version, unless promoted again."""
+    find_loader(model.loader)
+    folder = model.folder
     files = {path.relative_to(folder).as_posix(): file_hash(path) for path in folder.rglob("*") if path.is_file()}
     if not files:
         raise InputError(f"{folder}: no files to register as a model.")
-    content, experiment = fingerprint([run_id, loader, files]), store.experiment_id()
+    promotion = [model.tags] if _REPLACES in model.tags else []
+    content, experiment = fingerprint([run_id, model.loader, files, *promotion]), store.experiment_id()
     with store.open() as client, store.lock():
-        if _registered(client, name) is None:
-            client.create_registered_model(name)
-        same = [each for each in client.search_model_versions(f"tags.`{_CONTENT}` = '{content}'") if each.name == name]
-        if same:
-            number = int(same[0].version)
-        else:
-            model = client.create_logged_model(experiment, re.sub(r"[^\w-]", "_", alias or name), source_run_id=run_id)
-            with tempfile.TemporaryDirectory() as scratch:
-                saved = _save(Path(scratch), folder, loader, packages, run_id, model.model_id)
-                client.log_model_artifacts(model.model_id, str(saved))
-            client.finalize_logged_model(model.model_id, "READY")
-            _link(client, run_id, model.model_id)
-            marks = {_CONTENT: content, FINGERPRINT: client.get_run(run_id).data.tags.get(FINGERPRINT, "")}
-            created = client.create_model_version(name, model.artifact_location, run_id, marks, model_id=model.model_id)
-            number = int(created.version)
-    tag_version(store, name, number, tags or {})
-    if alias:
-        set_alias(store, name, alias, number)
-    with store.open() as client:
-        return _version(client.get_model_version(name, str(number)))
+        from mlflow.entities import LoggedModelOutput, Metric
+
+        if same := _tagged(store, _CONTENT, content):
+            return same[0]
+        if _registered(client, store.model) is None:
+            client.create_registered_model(store.model)
+        logged = client.create_logged_model(experiment, re.sub(r"[^\w-]", "_", label), run_id, dict(model.tags))
+        with tempfile.TemporaryDirectory() as scratch:
+            client.log_model_artifacts(logged.model_id, str(_save(Path(scratch), model, run_id, logged.model_id)))
+        client.finalize_logged_model(logged.model_id, "READY")
+        client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, model.step)])
+        now = int(1000 * time.time())
+        figures = {f"{label}/{metric_key(name)}": float(value) for name, value in model.metrics.items()}
+        client.log_batch(run_id, [Metric(k, v, now, model.step, model_id=logged.model_id) for k, v in figures.items()])
+
+        tags = {**model.tags, "step": str(model.step), _CONTENT: content}
+        tags[FINGERPRINT] = client.get_run(run_id).data.tags.get(FINGERPRINT, "")
+        made = client.create_model_version(
+            store.model, logged.artifact_location, run_id, tags, model_id=logged.model_id
+        )
+        link = json.dumps([{"name": store.model, "version": int(made.version)}])
+        client.set_logged_model_tags(logged.model_id, {"mlflow.modelVersions": link})  # which the UI follows
+        return _version(client.get_model_version(store.model, made.version))
 
 
-def _save(scratch: Path, folder: Path, loader: str, packages: Sequence[str], run_id: str, model_id: str) -> Path:
-    from mlflow.models import Model
+def _save(scratch: Path, model: Model, run_id: str, model_id: str) -> Path:
+    from mlflow.models import Model as Flavors
     from mlflow.pyfunc import save_model
 
     (scratch / "model.py").write_text(_MODEL_CODE)
     # A local suffix such as "+cpu" names a build that the package index does not have.
-    pins = [f"{each}=={installed_version(each).partition('+')[0]}" for each in sorted({"sidmill", "mlflow", *packages})]
+    pins = [
+        f"{each}=={installed_version(each).partition('+')[0]}"
+        for each in sorted({"sidmill", "mlflow", *model.packages})
+    ]
     save_model(
         scratch / "model",
         python_model=str(scratch / "model.py"),
-        artifacts={"folder": str(folder.resolve())},
-        model_config={"format_version": FORMAT_VERSION, "loader": loader},
+        artifacts={"folder": str(model.folder.resolve())},
+        model_config={"format_version": FORMAT_VERSION, "loader": model.loader},
         pip_requirements=pins,
-        mlflow_model=Model(run_id=run_id, model_id=model_id),
+        mlflow_model=Flavors(run_id=run_id, model_id=model_id),
     )
     return scratch / "model"
 
 
-def _link(client: Any, run_id: str, model_id: str) -> None:
-    from mlflow.entities import LoggedModelOutput
-
-    client.log_outputs(run_id, [LoggedModelOutput(model_id, 0)])
-
-
-def aliased(store: Store, name: str, alias: str) -> Version | None:
+def aliased(store: Store, alias: str) -> Version | None:
     """The version that `alias` points at, if there is one."""
     with store.open() as client:
-        model = _registered(client, name)
+        model = _registered(client, store.model)
         if model is None or alias not in model.aliases:
             return None
-        return _version(client.get_model_version(name, str(model.aliases[alias])))
+        return _version(client.get_model_version(store.model, str(model.aliases[alias])))
 
 
-def set_alias(store: Store, name: str, alias: str, number: int) -> None:
+def set_alias(store: Store, alias: str, version: Version) -> None:
     with store.open() as client:
-        client.set_registered_model_alias(name, alias, str(number))
+        client.set_registered_model_alias(store.model, alias, str(version.number))
 
 
-def tag_version(store: Store, name: str, number: int, tags: Mapping[str, Any]) -> None:
-    with store.open() as client:
-        for key, value in tags.items():
-            client.set_model_version_tag(name, str(number), key, str(value))
-
-
-def aliased_runs(store: Store, name: str) -> set[str]:
+def aliased_runs(store: Store) -> set[str]:
     """The fingerprints of the runs behind the model's aliases. Protect them from `prune`."""
     with store.open() as client:
-        model = _registered(client, name)
-        versions = [client.get_model_version(name, str(number)) for number in (model.aliases.values() if model else ())]
+        model = _registered(client, store.model)
+        numbers = model.aliases.values() if model else ()
+        versions = [client.get_model_version(store.model, str(number)) for number in numbers]
     return {version.tags[FINGERPRINT] for version in versions if version.tags.get(FINGERPRINT)}
+
+
+def _tagged(store: Store, tag: str, value: str) -> list[Version]:
+    with store.open() as client:
+        found = client.search_model_versions(f"tags.`{tag}` = '{value}'")
+    return [_version(each) for each in found if each.name == store.model]
 
 
 def _registered(client: Any, name: str) -> Any:

@@ -1,10 +1,10 @@
 """An MLflow store, in which a run is found by its fingerprint. Doing anything here twice is the same as once."""
 
 import getpass
+import json
 import logging
 import os
 import re
-import sqlite3
 import subprocess
 import sys
 import time
@@ -34,7 +34,8 @@ ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "DO_NOT_TRACK": "1",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",  # as it comes, MLflow waits four minutes for a server that is down
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3",  # with waits of 0, 2 and 4 s, or as long as a 429 asks
+    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
     "MLFLOW_LOGGING_LEVEL": "WARNING",
     "MLFLOW_DISABLE_AGENT_HINT": "true",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
@@ -61,9 +62,20 @@ class Store:
 
     def __init__(self, project: Path, experiment: str = "sidmill") -> None:
         self.project, self.experiment = project.resolve(), experiment
-        self.model = experiment  # the name under which its models are registered
+        # The name of its registered model. An experiment may be a path, as on Databricks, but a model may not.
+        self.model = re.sub(r"[^\w.-]+", "-", experiment).strip("-") if re.search("[/:]", experiment) else experiment
         self.local_uri = database.database_uri(self.project / database.DATABASE)
         self.uri = os.environ.get("MLFLOW_TRACKING_URI") or self.local_uri
+
+    @property
+    def shared(self) -> bool:
+        return self.uri != self.local_uri
+
+    def with_model(self, name: str) -> "Store":
+        """The same store and experiment, for another registered model."""
+        other = Store(self.project, self.experiment)
+        other.model = name
+        return other
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_client"}
@@ -75,13 +87,14 @@ class Store:
             raise InputError('MLflow is not installed. Run `pip install "sidmill[pipeline]"`.')
         for name, value in ENVIRONMENT.items():
             os.environ.setdefault(name, value)
-        from mlflow.exceptions import MlflowException
-        from sqlalchemy.exc import SQLAlchemyError
+        import mlflow  # noqa: F401  # it sets up its loggers
 
         logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)  # it logs a traceback, then raises
         try:
             yield self._client
-        except (MlflowException, SQLAlchemyError, sqlite3.Error, OSError) as error:
+        except SidmillError:
+            raise
+        except Exception as error:  # each database and artifact store has errors of its own, even a missing package
             causes = " ".join(str(error).split())
             known = re.search(r"Connection refused|timed out|Failed to resolve|database or disk is full", causes)
             message = f"MLflow at {self.uri}: {known[0] if known else causes[:300].rstrip('.')}."
@@ -91,7 +104,7 @@ class Store:
     def _client(self) -> "MlflowClient":
         from mlflow import MlflowClient
 
-        if self.uri == self.local_uri:
+        if not self.shared:
             with self.lock():
                 if not (self.project / database.DATABASE).exists():
                     database.create(self.project)
@@ -110,7 +123,7 @@ class Store:
             if found is None:
                 local = database.artifact_location(self.project, self.experiment)
                 tags = {"mlflow.experimentKind": "custom_model_development"}  # opens the UI on runs, not on traces
-                return client.create_experiment(self.experiment, local if self.uri == self.local_uri else None, tags)
+                return client.create_experiment(self.experiment, None if self.shared else local, tags)
         if found.lifecycle_stage != "active":
             raise TrackingError(f'MLflow experiment "{self.experiment}" is deleted. Restore it, or name another.')
         return found.experiment_id
@@ -141,7 +154,7 @@ class Store:
             from mlflow.entities import Param
 
             known = client.get_run(run_id).data
-            texts = {_key(key): str(value)[:6000] for key, value in flatten(params).items()}
+            texts = {metric_key(key): str(value)[:6000] for key, value in flatten(params).items()}
             client.log_batch(run_id, params=[Param(k, text) for k, text in texts.items() if k not in known.params])
         changed = [k for k, text in texts.items() if known.tags.get(f"now.{k}", known.params.get(k, text)) != text]
         self.set_tags(run_id, {f"now.{key}": texts[key] for key in changed})
@@ -151,11 +164,15 @@ class Store:
         with self.open() as client:
             from mlflow.entities import RunTag
 
-            client.log_batch(run_id, tags=[RunTag(_key(k), str(value)[:5000]) for k, value in flatten(tags).items()])
+            client.log_batch(
+                run_id, tags=[RunTag(metric_key(k), str(value)[:5000]) for k, value in flatten(tags).items()]
+            )
 
     def log_metrics(self, run_id: str, metrics: Mapping[str, Any]) -> None:
         """Log the numbers among nested final figures. One that has changed since the last call gets the next step."""
-        numbers = {_key(name): float(value) for name, value in flatten(metrics).items() if type(value) in (int, float)}
+        numbers = {
+            metric_key(name): float(value) for name, value in flatten(metrics).items() if type(value) in (int, float)
+        }
         with self.open() as client:
             latest = client.get_run(run_id).data.metrics
             fresh = {name: value for name, value in numbers.items() if repr(latest.get(name)) != repr(value)}
@@ -174,8 +191,16 @@ class Store:
             from mlflow.entities import Metric
 
             now = time.time()
-            metrics = [Metric(_key(p.name), p.value, int(1000 * (p.time or now)), p.step) for p in points]
+            metrics = [Metric(metric_key(p.name), p.value, int(1000 * (p.time or now)), p.step) for p in points]
             client.log_batch(run_id, [metric for metric in metrics if (metric.key, metric.step) not in logged])
+
+    def log_dataset(self, run_id: str, name: str, source: str, digest: str, profile: Mapping[str, Any]) -> None:
+        """Name the data that the run was trained on."""
+        with self.open() as client:
+            from mlflow.entities import Dataset, DatasetInput, InputTag
+
+            dataset = Dataset(name[:500], digest, "local", json.dumps({"uri": source}), profile=json.dumps(profile))
+            client.log_inputs(run_id, [DatasetInput(dataset, [InputTag("mlflow.data.context", "training")])])
 
     def log_artifact(self, run_id: str, path: Path, folder: str | None = None) -> None:
         """Copy a file, or the content of a folder, into the run's artifacts or a `folder` of them."""
@@ -202,7 +227,7 @@ def tolerating_outage(consequence: str) -> Iterator[None]:
         log.warning("%s %s", error, consequence)
 
 
-def _key(name: str) -> str:
+def metric_key(name: str) -> str:
     return re.sub(r"[^\w\-. /]", "_", name.replace("@", "_at_"))[:250]
 
 
