@@ -7,17 +7,21 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from urllib.parse import quote
 
 import httpx
 import pytest
 from fastapi.testclient import TestClient
+from prometheus_client.parser import text_string_to_metric_families
 
 import sidmill
 from sidmill.errors import InputError
 from sidmill.serving.app import create_app
 from sidmill.serving.following import Follower
 from sidmill.serving.server import listen
+from sidmill.tracking import registry
+from sidmill.tracking.store import Store
 
 
 def promote(link, folder):
@@ -62,7 +66,7 @@ def test_a_catalogs_text_encodes_to_its_item(worded):
 
 def test_the_schema_describes_the_replies_and_no_page_loads_from_elsewhere(client):
     schema = client.get("/openapi.json").json()
-    assert set(schema["paths"]) == {"/items/{key}", "/ids/{tokens}", "/encode", "/recommend", "/health"}
+    assert set(schema["paths"]) == {"/items/{key}", "/ids/{tokens}", "/encode", "/health", "/metrics", "/recommend"}
     models, branch = (
         schema["components"]["schemas"],
         client.get(f"/ids/{client.get('/items/007').json()['codes'][0]}").json(),
@@ -101,6 +105,8 @@ JSON = {"content-type": "application/json"}
         ("/encode", {"content": b'{"vectors": [[NaN]]}', "headers": JSON}, 422, "finite"),
         ("/encode", {"content": b'{"vectors": ', "headers": JSON}, 422, "JSON"),
         ("/encode", {"data": {"texts": "hammer"}}, 422, "Content-Type: application/json"),
+        ("/encode", {"json": {"vectors": [[]] * 100_000}}, 413, "100,000 brackets"),
+        ("/encode", {"json": dict.fromkeys(range(200_000))}, 422, "Extra inputs"),
         ("/encode", {"content": bytes(8 * 2**20 + 1), "headers": JSON}, 413, "8 MiB"),
         ("/encode", {"content": iter([bytes(2**20)] * 9), "headers": JSON}, 413, "8 MiB"),
     ],
@@ -172,3 +178,73 @@ def test_no_request_fails_or_mixes_releases_through_a_swap(releases, vectors, tm
             assert "Traceback" not in server.stderr.read()
         finally:
             server.kill()
+
+
+def test_the_address_opens_on_a_page_of_the_routes(client):
+    page = client.get("/")
+    assert page.headers["content-type"].startswith("text/html")
+    assert all(
+        words in page.text for words in ("GET /items/{key}", "POST /encode", "<code>texts</code>", "&lt;a_12&gt;")
+    )
+
+
+def test_a_token_guards_all_but_the_probes_and_prometheus_counts_by_route(releases):
+    client = TestClient(create_app(Follower(releases[0]), token="sesame"))
+    assert [client.get(path).status_code for path in ("/health", "/items/007", "/metrics")] == [200, 401, 401]
+    assert client.get("/items/007", headers={"authorization": "Bearer sesam"}).status_code == 401
+    client.headers["authorization"] = "Bearer sesame"
+    assert [client.get(f"/items/{key}").status_code for key in ("007", "sku-2", "nobody")] == [200, 200, 404]
+    samples = [
+        each for family in text_string_to_metric_families(client.get("/metrics").text) for each in family.samples
+    ]
+    counts = {tuple(each.labels.values()): each.value for each in samples if each.name == "sidmill_requests_total"}
+    assert counts == {
+        ("/health", "200"): 1,
+        ("other", "401"): 3,
+        ("/items/{key:path}", "200"): 2,
+        ("/items/{key:path}", "404"): 1,
+    }
+    (items,) = [each for each in samples if each.name == "sidmill_items"]
+    assert (items.labels["release"], items.value) == (sidmill.load(releases[0]).name, 80)
+
+
+def test_large_requests_take_turns_and_small_ones_pass_them(releases, monkeypatch):
+    follower, entered, go_on = Follower(releases[0]), threading.Semaphore(0), threading.Event()
+    encode, inside = follower.served.finder.encode, []
+
+    def held(texts, vectors):
+        if len(vectors) > 1:
+            inside.append(go_on.is_set())
+            entered.release()
+            go_on.wait(120)
+        return encode(texts, vectors)
+
+    monkeypatch.setattr(follower.served.finder, "encode", held)
+    large = json.dumps({"vectors": [[0] * 8] * 2}) + " " * 2**19
+    with TestClient(create_app(follower)) as client, ThreadPoolExecutor(3) as pool:
+        replies = [pool.submit(client.post, "/encode", content=large, headers=JSON) for _ in range(3)]
+        assert entered.acquire(timeout=120)
+        assert client.post("/encode", json={"vectors": [[0] * 8]}).is_success and client.get("/health").is_success
+        go_on.set()
+        assert [reply.result().status_code for reply in replies] == [200] * 3
+    assert inside == [False, True, True]
+
+
+def test_an_alias_in_mlflow_is_followed_through_an_outage(releases, empty_mlflow_project, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(empty_mlflow_project, tmp_path / "project"))
+    monkeypatch.setattr("sidmill.serving.following.SECONDS_BETWEEN_REGISTRY_LOOKS", 0)
+    store, address = Store(Path(), "shop"), Path("models:/shop@champion")
+    with pytest.raises(InputError, match="no such model or alias"):
+        Follower(address, scratch=tmp_path)
+    versions = [
+        registry.register(store, store.ensure_run("a"), registry.Model(each, "tokenizer"), "m") for each in releases
+    ]
+    registry.set_alias(store, "champion", versions[0])
+    follower = Follower(address, scratch=tmp_path)
+    registry.set_alias(store, "champion", versions[1])
+    Path("mlartifacts").rename("away")
+    follower.look()
+    assert (follower.served.finder.release.name, bool(follower.refused)) == (sidmill.load(releases[0]).name, True)
+    Path("away").rename("mlartifacts")
+    follower.look()
+    assert (follower.served.finder.release.name, follower.refused) == (sidmill.load(releases[1]).name, None)

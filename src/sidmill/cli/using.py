@@ -111,15 +111,15 @@ def import_(
 
 @commands.command()
 def serve(
-    release: Annotated[Path, typer.Argument(metavar="RELEASE", help="A release folder, or a link that is followed.")],
+    release: Annotated[
+        Path, typer.Argument(metavar="RELEASE", help="A folder, or a link or models:/NAME@champion to follow.")
+    ],
     port: Annotated[int, typer.Option(metavar="N", min=0, max=65_535, help="0 is any free port.")] = 8000,
-    host: Annotated[str, typer.Option(metavar="ADDRESS", help="The server has no passwords or TLS.")] = "127.0.0.1",
-    recommender: Annotated[
-        Path | None, typer.Option(metavar="MODEL", help="A recommender folder, or a link that is followed.")
-    ] = None,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="There is no TLS. Set SIDMILL_TOKEN.")] = "127.0.0.1",
+    recommender: Annotated[Path | None, typer.Option(metavar="MODEL", help="A recommender, in the same forms.")] = None,
 ) -> None:
     """Answer look-ups, encode and recommend over HTTP."""
-    if not (find_spec("fastapi") and find_spec("uvicorn")):
+    if not all(map(find_spec, ["fastapi", "prometheus_client", "uvicorn"])):
         raise InputError('sidmill serve needs the serve extra: pip install "sidmill[serve]".')
     from sidmill.serving import server
 

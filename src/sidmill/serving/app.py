@@ -1,35 +1,45 @@
 """The routes. A request is answered from start to end by the release that was current when it arrived."""
 
-from collections.abc import Awaitable, Callable, Collection
+import re
+from collections.abc import Collection
+from html import escape
 from importlib.metadata import version
+from itertools import islice
 from typing import Annotated, Any, Self
 
 from fastapi import FastAPI, Query, Request
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse, Response
+from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from sidmill.commands.lookup import Finder, NotFound
 from sidmill.errors import InputError, SidmillError
-from sidmill.evaluate.summary import printable
 from sidmill.serving.following import Follower, Served
+from sidmill.serving.middleware import Metrics, Middleware, failure
 
-MAX_BODY_BYTES = 8 * 2**20
 MAX_BATCH = 256
 MAX_MATCHES = 1000
 MAX_HISTORIES = 1000
-TOO_LARGE = f"The body is over the limit of {MAX_BODY_BYTES // 2**20} MiB. Send smaller batches."
 
 Vector = Annotated[list[float], Field(fail_fast=True)]
 Keys = Annotated[list[str | int], Field(fail_fast=True)]
 
 
-class Batch(BaseModel):
-    """Either texts or vectors, and each one's values in any prefix columns."""
-
+class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _few_keys(cls, given: Any) -> Any:
+        """Each unknown key costs an error of its own."""
+        return dict(islice(given.items(), 20)) if isinstance(given, dict) else given
+
+
+class Batch(Body):
+    """Either texts or vectors, and each one's values in any prefix columns."""
 
     texts: Annotated[list[str], Field(min_length=1, max_length=MAX_BATCH, fail_fast=True)] | None = None
     vectors: Annotated[list[Vector], Field(min_length=1, max_length=MAX_BATCH, fail_fast=True)] | None = None
@@ -42,9 +52,7 @@ class Batch(BaseModel):
         return self
 
 
-class Question(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
+class Question(Body):
     histories: Annotated[list[Keys], Field(min_length=1, max_length=MAX_HISTORIES, fail_fast=True)]
     k: int = Field(default=10, ge=1, le=MAX_MATCHES)
     exclude: Keys | None = Field(default=None, description="Keys that no history may be given.")
@@ -101,9 +109,10 @@ class Recommendations(Reply):
     unknown: int = Field(description="How many different keys of the histories the release lacks.")
 
 
-def create_app(follower: Follower, hosts: Collection[str] | None = None) -> ASGIApp:
-    """With `hosts`, a request that names any other host is refused."""
-    # FastAPI's documentation pages load their scripts from a CDN, so only the schema is served.
+def create_app(follower: Follower, hosts: Collection[str] | None = None, token: str | None = None) -> ASGIApp:
+    """With `hosts`, a request that names any other host is refused. With `token`, so is one that lacks it."""
+    metrics = Metrics(follower)
+    # FastAPI's documentation pages load their scripts from a CDN, so there is a plain page in their place.
     app = FastAPI(
         title="sidmill",
         version=version("sidmill"),
@@ -160,9 +169,37 @@ def create_app(follower: Follower, hosts: Collection[str] | None = None) -> ASGI
             }
         )
 
+    @app.get("/metrics", response_class=PlainTextResponse)
+    async def counters() -> Response:
+        """Requests, their times and what is being served, for Prometheus."""
+        return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/", include_in_schema=False)
+    async def index(request: Request) -> HTMLResponse:
+        return HTMLResponse(
+            _page(app.openapi(), _served(request)), headers={"content-security-policy": "default-src 'none'"}
+        )
+
     for kind in (SidmillError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _explain)
-    return _guarded(app, follower, hosts)
+    return Middleware(app, metrics, hosts, token)
+
+
+def _page(schema: dict[str, Any], served: Served) -> str:
+    entries = []
+    for path, methods in schema["paths"].items():
+        for method, route in methods.items():
+            body = route.get("requestBody", {}).get("content", {}).get("application/json", {}).get("schema", {})
+            fields = schema["components"]["schemas"][body["$ref"].rpartition("/")[2]]["properties"] if body else ()
+            takes = [*fields, *(each["name"] for each in route.get("parameters", ()) if each["in"] == "query")]
+            text = route["description"] + (f" Takes {', '.join(f'`{name}`' for name in takes)}." if takes else "")
+            text = re.sub("`(.*?)`", r"<code>\1</code>", escape(text))
+            entries.append(f"<dt><b><code>{method.upper()} {path}</code></b></dt><dd><p>{text}</p></dd>")
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+        f"<title>sidmill</title><main><h1>sidmill</h1><p>Serving {served.name}, with {len(served.finder.release):,} "
+        f'items. <a href="openapi.json">The schema</a> has every field.</p><dl>{"".join(entries)}</dl></main></html>'
+    )
 
 
 def _served(request: Request) -> Served:
@@ -174,60 +211,15 @@ def _finder(request: Request) -> Finder:
 
 
 async def _explain(request: Request, error: Exception) -> JSONResponse:
-    finder = _finder(request)
+    served = _served(request)
     if isinstance(error, RequestValidationError):
         fault = error.errors()[0]
         advice = " Send JSON, with Content-Type: application/json." if isinstance(error.body, bytes) else ""
-        return _failure(finder, 422, f"{'.'.join(map(str, fault['loc']))[:200]}: {fault['msg']}.{advice}")
+        return failure(served, 422, f"{'.'.join(map(str, fault['loc']))[:200]}: {fault['msg']}.{advice}")
     if isinstance(error, HTTPException):
-        advice = ". /openapi.json lists the routes." if error.status_code in (404, 405) else ""
-        return _failure(finder, error.status_code, f"{error.detail}{advice}", error.headers)
+        advice = ". The page at / and /openapi.json list the routes." if error.status_code in (404, 405) else ""
+        return failure(served, error.status_code, f"{error.detail}{advice}", error.headers)
     if isinstance(error, SidmillError):
         status = 404 if isinstance(error, NotFound) else 422 if isinstance(error, InputError) else 503
-        return _failure(finder, status, str(error))
-    return _failure(finder, 500, "The server failed. Its log has the cause.")
-
-
-def _failure(finder: Finder, status: int, message: str, headers: Any = None) -> JSONResponse:
-    return JSONResponse({"release": finder.release.name, "error": printable(message)}, status, headers)
-
-
-def _guarded(app: ASGIApp, follower: Follower, hosts: Collection[str] | None) -> ASGIApp:
-    """`app`, with each request pinned to one release, that release named in the reply, and the limits held."""
-
-    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await app(scope, receive, send)
-        served = scope["sidmill"] = follower.served
-        finder = served.finder
-        headers, answer = dict(scope["headers"]), app
-
-        async def send_named(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                named = [(b"sidmill-release", finder.release.name.encode()), (b"x-content-type-options", b"nosniff")]
-                message["headers"] = [*message["headers"], *named]
-            await send(message)
-
-        host = headers.get(b"host", b"localhost").decode("latin-1").lower()
-        if hosts is not None and host not in hosts and host.rpartition(":")[0] not in hosts:
-            # A web page can point a name of its own at 127.0.0.1, and so read a server that answers to any name.
-            answer = _failure(finder, 421, "This server is for its own machine. Ask for it as localhost.")
-        elif int(headers.get(b"content-length", 0)) > MAX_BODY_BYTES:
-            answer = _failure(finder, 413, TOO_LARGE)
-        return await answer(scope, _limited(receive), send_named)
-
-    return guarded
-
-
-def _limited(receive: Receive) -> Callable[[], Awaitable[Message]]:
-    """`receive`, for a body that does not declare its length."""
-    size = 0
-
-    async def limited() -> Message:
-        nonlocal size
-        message = await receive()
-        if (size := size + len(message.get("body", b""))) > MAX_BODY_BYTES:
-            raise HTTPException(413, TOO_LARGE)
-        return message
-
-    return limited
+        return failure(served, status, str(error))
+    return failure(served, 500, "The server failed. Its log has the cause.")

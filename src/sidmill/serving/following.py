@@ -1,7 +1,10 @@
-"""Following paths to whichever sound release and recommender they hold."""
+"""Following paths, or MLflow's aliases, to whichever sound release and recommender they hold."""
 
 import logging
+import re
+import shutil
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +14,10 @@ from typing import TYPE_CHECKING
 from sidmill.commands.lookup import Finder
 from sidmill.errors import InputError, SidmillError
 from sidmill.release.release import load, table_of, tokenizer_of
+from sidmill.storage import atomic
+from sidmill.tracking import registry
+from sidmill.tracking.database import DATABASE
+from sidmill.tracking.store import Store
 
 if TYPE_CHECKING:
     from sidmill.commands.recommend import Recommender
@@ -18,6 +25,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("sidmill")
 
 SECONDS_BETWEEN_LOOKS = 0.5
+SECONDS_BETWEEN_REGISTRY_LOOKS = 5
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,49 @@ class Served:
         return f"release {self.finder.release.name}{also}"
 
 
+class Mirror:
+    """A link to a local copy of the registered model that `address` names now."""
+
+    def __init__(self, address: str, link: Path) -> None:
+        if not (parts := re.fullmatch(r"models:/([^/@]+)@(\w[\w-]*)", address)):
+            raise InputError(f"{address}: name a registered model and its alias, as in models:/shop@champion.")
+        self.address, self.link, self.store, self.alias = (
+            address,
+            link,
+            Store(Path.cwd()).with_model(parts[1]),
+            parts[2],
+        )
+        if not self.store.shared and not Path(DATABASE).exists():
+            raise InputError(f"{address}: set MLFLOW_TRACKING_URI to the server that has this model.")
+        self.version, self.due = 0, 0.0
+        self.failure: str | None = None
+        self._fetch()
+
+    def refresh(self) -> None:
+        if time.monotonic() < self.due:
+            return
+        try:
+            self._fetch()
+            self.failure = None
+        except (SidmillError, OSError) as error:
+            if self.failure is None:
+                log.warning(f"{error} Still serving version {self.version} of {self.store.model}.")
+            self.failure = f"{self.address} cannot be followed just now. The server's log says why."
+        self.due = time.monotonic() + SECONDS_BETWEEN_REGISTRY_LOOKS
+
+    def _fetch(self) -> None:
+        if (version := registry.aliased(self.store, self.alias)) is None:
+            raise InputError(f"{self.address}: MLflow has no such model or alias. `make retrain` promotes a champion.")
+        if version.number != self.version:
+            copies = self.link.with_suffix(".copies")
+            with atomic(copies / str(version.number)) as draft:
+                folder = registry.download(self.store, version, draft).relative_to(draft)
+            with atomic(self.link) as draft:
+                draft.symlink_to(copies / str(version.number) / folder)
+            shutil.rmtree(copies / str(self.version), ignore_errors=True)
+            self.version = version.number
+
+
 class Follower:
     """`served` is replaced in one step, and only by what is checked and ready to answer.
 
@@ -40,24 +91,35 @@ class Follower:
     One that is a plain folder stays, and is put on each new release.
     """
 
-    def __init__(self, path: Path, recommender: Path | None = None) -> None:
+    def __init__(self, path: Path, recommender: Path | None = None, scratch: Path = Path()) -> None:
+        """Either may be an address in MLflow's registry, whose model is then copied into `scratch`."""
+        self._mirrors: list[Mirror] = []
+        path = self._local(path, scratch / "release")
+        recommender = self._local(recommender, scratch / "recommender") if recommender else None
         self.path, self.recommender = path.absolute(), recommender.absolute() if recommender else None
         self._seen = self._state()
         self.served = _ready(path, recommender, paired=False)
-        self.refused: str | None = None  # why what the paths now hold is not being served
+        self._fault: str | None = None
+
+    @property
+    def refused(self) -> str | None:
+        """Why what is being followed may not be what is served."""
+        return next(filter(None, [self._fault, *(mirror.failure for mirror in self._mirrors)]), None)
 
     def look(self) -> None:
         """Take up what is at the paths, if anything there has changed."""
+        for mirror in self._mirrors:
+            mirror.refresh()
         if (state := self._state()) == self._seen:
             return
         self._seen = state
         try:
             served = _ready(self.path, self.recommender, bool(self.recommender and self.recommender.is_symlink()))
         except Exception as error:  # whatever is wrong with the new release, the old one must go on
-            self.refused = str(error) if isinstance(error, SidmillError) else f"{self.path}: cannot be read ({error})."
-            log.warning(f"{self.refused} Still serving {self.served.name}.")
+            self._fault = str(error) if isinstance(error, SidmillError) else f"{self.path}: cannot be read ({error})."
+            log.warning(f"{self._fault} Still serving {self.served.name}.")
         else:
-            self.served, self.refused = served, None
+            self.served, self._fault = served, None
             log.info(f"Now serving {served.name}.")
 
     @contextmanager
@@ -76,6 +138,12 @@ class Follower:
         finally:
             done.set()
             thread.join()
+
+    def _local(self, path: Path, link: Path) -> Path:
+        if not str(path).startswith("models:"):
+            return path
+        self._mirrors.append(Mirror(str(path), link))
+        return link
 
     def _state(self) -> object:
         return [_state_of(path) for path in (self.path, self.recommender) if path]

@@ -2,9 +2,12 @@
 
 import ipaddress
 import logging
+import os
+import signal
 import socket
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -20,13 +23,17 @@ SECONDS_TO_FINISH = 10  # for requests under way when the server is told to stop
 
 def serve(path: Path, host: str, port: int, recommender: Path | None = None) -> None:
     """Answer until interrupted. Port 0 is any free one."""
-    with listen(host, port) as listener:
-        follower = Follower(path, recommender)
+    token = os.environ.get("SIDMILL_TOKEN")
+    if token is not None and not token.strip():
+        raise InputError("SIDMILL_TOKEN is empty. Give it a token, or unset it to serve without one.")
+    with listen(host, port) as listener, TemporaryDirectory(prefix="sidmill-") as scratch:
+        follower = Follower(path, recommender, Path(scratch))
         address, port = listener.getsockname()[:2]
         name = f"[{address}]" if ":" in address else address
         local = {"localhost", "127.0.0.1", "[::1]", name, host.lower()}
-        app = create_app(follower, local if ipaddress.ip_address(address).is_loopback else None)
+        app = create_app(follower, local if ipaddress.ip_address(address).is_loopback else None, token)
         log.info(f"Serving {follower.served.name} at http://{name}:{port}")
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # uvicorn raises it again, and `scratch` must go
         with follower.following(), suppress(KeyboardInterrupt):
             server_of(app).run([listener])
 
