@@ -15,6 +15,7 @@ ARGUMENTS = {
     "shards": [],
     "serve": [],
     "faults": [],
+    "promotion": [],
     "overhead": [],
     "distributed": [],
     "recommend": ["work/bench-recommend"],
