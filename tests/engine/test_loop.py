@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from toy import Line, Noisy, X, Y, files, params
 
-from sidmill.engine import Recipe, Rows, Watch, train
+from sidmill.engine import Recipe, Rows, Watch, recorder, train
 from sidmill.engine.checkpoint import WEIGHTS, read_tensors
 from sidmill.engine.data import Plan
 from sidmill.engine.update import rate_factor
@@ -251,9 +251,23 @@ def test_the_summary_compares_the_first_and_last_tenth_of_an_epoch(tmp_path, cap
         def step(self, batch, progress):
             return {"loss": torch.tensor(float(progress.step))}
 
-    caplog.set_level(logging.INFO, "sidmill")
+    caplog.set_level(logging.DEBUG, "sidmill")
     train(Counter, params(epochs=2, batch_size=1), tmp_path)
-    assert "epoch 2/2, step 100: loss 52 → 97;" in caplog.text
+    assert "Epoch 2/2, step 100: loss 52 → 97;" in caplog.text
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_progress_is_a_bar_on_a_terminal_and_ten_short_lines_elsewhere(tmp_path, caplog, capsys, monkeypatch, terminal):
+    monkeypatch.setattr(recorder, "_SECONDS_BETWEEN_LINES", (0, math.inf))
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    caplog.set_level(logging.INFO, "sidmill")
+    last = train(Line, params(epochs=30), tmp_path).history[-2:]
+    figures = f"eval/loss {last[1].metrics['eval/loss']:.3g}, train/loss {last[0].metrics['train/loss']:.3g}"
+    assert (len(caplog.messages), caplog.messages[-1]) == (
+        1 if terminal else 10,
+        f"Epoch 30/30, step 210/210: {figures}",
+    )
+    assert (f"left, {figures}" in capsys.readouterr().err) == terminal
 
 
 @pytest.mark.parametrize(

@@ -65,13 +65,14 @@ def loop(
             evaluates = final or _due(state.step, train.eval_every_steps)
         else:
             evaluates = final or (ends_epoch and _due(epoch + 1, train.eval_every_epochs))
-        if ends_epoch or evaluates or _due(state.step, train.log_every_steps):
+        logs = ends_epoch or evaluates or _due(state.step, train.log_every_steps)
+        if logs:
             recorder.record_losses(rate)
 
         metrics = _evaluate(state, recorder, device) if evaluates else {}
         among_best = evaluates and _rank_evaluation(state, metrics, params)
         final = final or state.stopped_early
-        if ends_epoch or evaluates:
+        if logs:
             recorder.log_status(metrics, ends_epoch, final)
         periodic = _due(state.step, params.checkpoint.every_steps)
         if final or among_best or periodic or (ends_epoch and _due(epoch + 1, params.checkpoint.every_epochs)):

@@ -22,7 +22,8 @@ from sidmill.storage import atomic
 
 log = logging.getLogger("sidmill")
 
-_SECONDS_BETWEEN_LINES = 10  # summaries that come faster are logged at DEBUG
+_SECONDS_BETWEEN_LINES = 10, 600  # the least and the most; between them, a line falls due at each tenth of the run
+_BAR = "{desc} {percentage:3.0f}%|{bar}| {remaining} left{postfix}"
 _MAX_UNREAD = 100  # steps whose losses may still be on the device
 
 
@@ -35,7 +36,11 @@ class Recorder:
         self.saved_step, self.saved_at, self.logged_at = state.step, time.monotonic(), time.monotonic()
         self.unread: list[ReadLosses | None] = []  # one for each step; None if it had no batches
         shown = self.is_rank_zero and run.params.runtime.progress and sys.stderr.isatty()
-        self.bar = tqdm(desc="train", total=plan.steps, initial=state.step, unit="step", leave=False, disable=not shown)
+        self.bar = tqdm(
+            total=plan.steps, initial=state.step, bar_format=_BAR, dynamic_ncols=True, leave=False, disable=not shown
+        )
+        self.logged_step, self.has_bar = state.step, shown
+        self.latest = {name: value for record in state.history for name, value in record.metrics.items()}
 
     @property
     def epoch(self) -> int:
@@ -67,31 +72,43 @@ class Recorder:
     def record_losses(self, rate: float) -> None:
         self._read_losses()
         if means := self._pop_means("record"):
-            self.bar.set_postfix(epoch=self.epoch + 1, loss=means["loss"], refresh=False)
             self.record("train", {**means, "lr": self.run.params.train.lr * rate} if self.state.optimizer else means)
 
     def record(self, prefix: str, values: Mapping[str, float]) -> None:
         if values:
             record = Record(self.state.step, self.epoch, {f"{prefix}/{name}": value for name, value in values.items()})
             self.state.history.append(record)
+            self.latest |= record.metrics
             for tracker in self.trackers:
                 tracker.log(record)
 
     def log_status(self, metrics: Mapping[str, float], ends_epoch: bool, final: bool) -> None:
-        """One line: each loss over the epoch's first tenth → its last tenth, then the evaluation."""
+        """The bar, or else a few short lines. DEBUG has each loss over the epoch's first tenth → its last tenth."""
         first, last = (self._pop_means("first"), self._pop_means("last")) if ends_epoch else ({}, {})
         if not self.is_rank_zero:
             return
+        epoch, step, steps = f"Epoch {self.epoch + 1}/{self.plan.epochs}", self.state.step, self.plan.steps
         losses = ", ".join(f"{name} {first[name]:.4g} → {last[name]:.4g}" for name in first if name in last)
         evaluation = ", ".join(f"{name} {value:.4g}" for name, value in metrics.items())
-        figures = "; ".join(filter(None, [losses, evaluation and f"evaluation: {evaluation}"]))
-        line = f"epoch {self.epoch + 1}/{self.plan.epochs}, step {self.state.step}: {figures or 'no batches'}"
-        if final or time.monotonic() - self.logged_at >= _SECONDS_BETWEEN_LINES:
-            self.logged_at = time.monotonic()
+        if losses or evaluation:
+            log.debug(f"{epoch}, step {step}: {losses}; evaluation: {evaluation or 'none'}")
+        self.bar.set_description_str(epoch, refresh=False)
+        self.bar.set_postfix_str(self._main_figures(), refresh=False)
+        least, most = _SECONDS_BETWEEN_LINES
+        wait = least if 10 * step // steps > 10 * self.logged_step // steps else most
+        if final or (not self.has_bar and time.monotonic() - self.logged_at >= wait):
+            self.logged_step, self.logged_at = step, time.monotonic()
             with tqdm.external_write_mode(sys.stderr):
-                log.info(line)
-        else:
-            log.debug(line)
+                log.info(f"{epoch}, step {step}/{steps}: {self._main_figures() or 'no batches'}")
+
+    def _main_figures(self) -> str:
+        """Two at most: the watched metrics, and the training loss if there is room.
+
+        A recipe that ranks only its later evaluations watches "ranked_NAME", and reports NAME from the start.
+        """
+        watched = [f"eval/{watch.metric.removeprefix('ranked_')}" for watch in self.state.recipe.watch.values()]
+        names = [name for name in dict.fromkeys([*watched, "train/loss"]) if name in self.latest][:2]
+        return ", ".join(f"{name} {self.latest[name]:.3g}" for name in names)
 
     def _pop_means(self, span: str) -> dict[str, float]:
         return {name: total / count for name, (total, count) in self.state.loss_sums.pop(span, {}).items()}
