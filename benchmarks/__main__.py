@@ -9,6 +9,7 @@ import sys
 ARGUMENTS = {
     "quality": [],
     "stability": [],
+    "verdict": [],
     "speed": [],
     "convergence": [],
     "embedding": [],

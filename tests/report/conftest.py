@@ -1,5 +1,7 @@
 import json
 import re
+import sys
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -7,8 +9,10 @@ import pytest
 
 import sidmill
 
+sys.path.insert(0, str(Path(__file__).parent))
+
 THINGS = ["hammer", "lipstick", "chocolate", "guitar"]
-MARKUP = """</script><script>window.ran = 1</script><img src=x onerror="window.ran = 1"><!-- &amp; Zoë"""
+MARKUP = """</script><svg onload="window.ran = 1"><script>window.ran = 1 <!-- & Zoë"""  # titles keep all this
 
 
 @pytest.fixture(scope="session")
@@ -26,10 +30,70 @@ def shop(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def marked_up(shop):
-    """The report of a child of `shop` whose one new item fits badly, and has markup for a key and a title."""
+    """A child of `shop` whose one new item fits badly, and has markup for a key and a title."""
     item = {"id": [MARKUP], "title": [MARKUP], "embedding": np.linspace(-9, 9, 16, dtype=np.float32)[None]}
     sidmill.add(shop, item, shop.with_name("child"))
-    return shop.with_name("child") / "report.html", MARKUP
+    return shop.with_name("child"), MARKUP
+
+
+@pytest.fixture(scope="session")
+def films(tmp_path_factory):
+    """A release of 300 films with the keys 1 to 300. Eight have long titles that differ only near their ends."""
+    folder, random = tmp_path_factory.mktemp("films"), np.random.default_rng(0)
+    titles = ["Toy Story (1995)", "Toy Story 2 (1999)", "The Story of a Toy (2001)"]
+    endings = ["Stone", "Chamber", "Prisoner", "Goblet", "Order", "Prince", "Hallows: Part 1", "Hallows: Part 2"]
+    titles += [f"Harry Potter, in the director's long and fully restored cut, and the {each}" for each in endings]
+    titles += [f"The {THINGS[n % 4]} ({1900 + n % 90})" for n in range(len(titles), 300)]
+    vectors = 4 * np.eye(16)[np.arange(300) % 4] + random.normal(size=(300, 16))
+    table = {"key": np.arange(1, 301), "title": titles, "embedding": vectors.tolist()}
+    pl.DataFrame(table).write_parquet(folder / "films.parquet")
+    sidmill.fit(
+        folder / "films.parquet", folder / "release", model={"codebook_sizes": [12, 4, 32]}, train={"epochs": 20}
+    )
+    return folder / "release"
+
+
+@pytest.fixture(scope="session")
+def progress(films):
+    """The metrics of `films` by step, and the step of the checkpoint whose codebook was released."""
+    from safetensors.numpy import load_file
+
+    checkpoints = sorted(films.with_name("release.work").glob("*/checkpoints/step-*"))
+    history = {}
+    for step, _, metrics in json.loads((checkpoints[-1] / "progress.json").read_bytes())["history"]:
+        history.setdefault(step, {}).update(metrics)
+    codebook = load_file(films / "tokenizer.safetensors")["codebooks.0"]
+    weights = {int(each.name[5:]): load_file(each / "weights.safetensors").values() for each in checkpoints}
+    (released,) = (step for step, tensors in weights.items() if any(np.array_equal(t, codebook) for t in tensors))
+    return history, released
+
+
+@pytest.fixture(scope="session")
+def matrices(tmp_path_factory):
+    """Releases with no titles: of one item, of one level, and of one long branch."""
+    folder = tmp_path_factory.mktemp("matrices")
+    for items, sizes in [(1, [2, 2]), (5, [8]), (400, [1, 400])]:
+        vectors = np.random.default_rng(0).normal(size=(items, 3))
+        release = sidmill.fit(vectors, model={"kind": "rqkmeans", "codebook_sizes": sizes}, train={"epochs": 1})
+        release.save(folder / str(items))
+    return sorted(folder.iterdir())
+
+
+@pytest.fixture(scope="session")
+def regrouped(tmp_path_factory):
+    """A release of two sources under two prefix columns, in which three items have just changed their category."""
+    numbers, names = np.arange(240), ["Tools", "Men's <toys>", ""]
+    items = pl.DataFrame({"id": numbers, "title": [f"Item {n}" for n in numbers], "price": numbers % 17})
+    items = items.with_columns(
+        market=pl.Series(["EU", "US"]).gather(numbers % 2),
+        category=pl.Series(names).gather(numbers % 3),
+        embedding=5 * np.eye(8)[numbers % 6] + np.random.default_rng(0).normal(size=(240, 8)),
+    )
+    params = {"model.prefix_columns": ["market", "category"], "model.codebook_sizes": [8, 16], "train.epochs": 2}
+    first = sidmill.fit(items, params=params | {"data.sources": {"embedding": 3, "price": 1}})
+    moved = items[[0, 6, 12]].with_columns(category=pl.lit(names[1]))
+    sidmill.add(first, moved, folder := tmp_path_factory.mktemp("regrouped") / "release", retire=[1], reassign=[2])
+    return folder
 
 
 @pytest.fixture

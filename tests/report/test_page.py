@@ -40,10 +40,20 @@ def test_a_large_catalog_is_sampled_with_true_counts_and_every_first_code(shop, 
 
 
 def test_a_long_history_is_thinned_and_keeps_its_ends():
-    (figure,) = charts.curves([Record(step, 0, {"train/loss": 1 / step}) for step in range(1, 10_001)])
-    assert "step 1: 1<" in figure
-    assert "step 10,000: 0.0001<" in figure
-    assert len(figure) < 4000
+    (figure,) = charts.curves([Record(step, 0, {"train/loss": 1 / step}) for step in range(1, 10_001)], 2)
+    assert all(f'"{words}"' in figure for words in ("step 1: 1", "step 2, released: 0.5", "step 10,000: 0.0001"))
+    assert len(figure) < 12_000
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(st.lists(st.floats(-(2**40), 2**40, width=32) | st.floats(0, 2, width=32), min_size=2, max_size=2).map(sorted))
+def test_an_axis_holds_its_values_and_each_label_says_where_its_tick_is(ends):
+    axis = charts.Axis.over("loss", *ends)
+    assert 0 <= axis.place(ends[0]) <= axis.place(ends[1]) <= 100
+    assert 2 <= len(axis.ticks) <= 6
+    for value, label in axis.ticks:
+        said = float(label.replace(",", "").replace("k", "e3").replace("M", "e6"))
+        assert axis.place(said) == pytest.approx(axis.place(value), abs=0.5)
 
 
 @settings(max_examples=20, derandomize=True, deadline=None)

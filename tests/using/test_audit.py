@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from sidmill.errors import InputError
-from sidmill.evaluate.verdict import verdict
 
 # By an independent scorer in numpy and scipy: collision rate, codes used, explained variance, and the two recalls.
 PUBLISHED = {
@@ -108,27 +107,3 @@ def test_the_retriever_runs_on_any_index(audit, run, tmp_path, monkeypatch):
     text = run("audit", tmp_path / "index.json", "--interactions", tmp_path / "inter.json", "--recommend", *settings)
     assert f"Recall@10 of {found['retriever']['recall_10']:.4f} on these IDs" in text
     assert "item-kNN" in text
-
-
-@pytest.mark.parametrize(
-    ("change", "grade", "words"),
-    [
-        ({}, "good", "has an ID of its own"),
-        ({"collision_rate": 0.0001}, "fair", "1 of 10,000 items (0.01%)"),
-        ({"collision_rate": 0.02}, "poor", "200 of 10,000 items (2%)"),
-        ({"codes_used": [256, 150]}, "fair", "Level 2 uses only 150 of its 256"),
-        ({"codes_used": [20, 256]}, "poor", "Level 1 uses only 20 of its 256"),
-        ({"perplexity": [20, 250]}, "poor", "Level 1 is lopsided"),
-        ({"perplexity": [250, 20]}, "fair", "Level 2 is lopsided"),
-        ({"neighbour_recall": 0.1}, "fair", "often get unlike IDs"),
-        ({"neighbour_recall": 0.1, "next_item_recall": 0.15}, "good", "has an ID of its own"),
-        ({"next_item_recall": 0.01}, "fair", "barely follow behaviour"),
-        ({"unchanged": 0.5}, "fair", "50% of old items changed"),
-        ({"items": 50, "codes_used": [45, 45], "perplexity": [43, 43]}, "good", "has an ID of its own"),
-    ],
-)
-def test_the_worst_finding_comes_first_and_sets_the_grade(change, grade, words):
-    sound = {"items": 10_000, "collision_rate": 0, "codes_used": [256, 256], "perplexity": [250, 250]}
-    judged = verdict(sound | {"neighbour_recall": 0.5} | change, [256, 256])
-    assert judged.grade == grade
-    assert words in judged.findings[0].text

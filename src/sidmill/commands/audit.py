@@ -16,7 +16,7 @@ from sidmill.evaluate.verdict import verdict
 from sidmill.formats.index import Index, read_index, rows_of
 from sidmill.formats.trie import vocabulary
 from sidmill.params import Params
-from sidmill.release.release import Release, embed_for, load, read_like, table_of
+from sidmill.release.release import Release, embed_for, load, prefix_levels, read_like, table_of
 from sidmill.storage import user_cache
 
 
@@ -42,13 +42,13 @@ def audit(
     used = read_interactions(data, replace(catalog, keys=index.keys) if embeddings else index.keys)
 
     found = {name: value for name, value in release.metrics.items() if name != "format_version"} if release else {}
-    found |= faults(index, release.manifest["codebook_sizes"] if release else None, titles)
+    found |= faults(index, release.manifest["codebook_sizes"] if release else None, titles, found.get("spare_codes"))
     if vectors is not None or used is not None:
-        found |= _quality(index.codes, vectors, used)
+        found |= _quality(index.codes, vectors, used, found.get("baselines", {}))
     if recommend:
         found["recommendation"] = _recommendation(index.codes, used, params)
     judged = found["codebook_sizes"][: -1 if found["last_level_counts"] else None]
-    return found | {"verdict": asdict(verdict(found, judged))}
+    return found | {"verdict": asdict(verdict(found, judged, prefix_levels(release) if release else 0))}
 
 
 def _index_of(release: Release) -> Index:
@@ -77,11 +77,17 @@ def _recommendation(codes: np.ndarray, interactions: pl.DataFrame | None, params
     return recommend(codes, interactions, params, user_cache("retrievers"))
 
 
-def _quality(codes: np.ndarray, vectors: np.ndarray | None, interactions: pl.DataFrame | None) -> dict[str, Any]:
-    from sidmill.evaluate.quality import next_item_recall, score  # these import torch
+def _quality(
+    codes: np.ndarray, vectors: np.ndarray | None, interactions: pl.DataFrame | None, stored: dict[str, Any]
+) -> dict[str, Any]:
+    """The figures that the files allow. Of the `stored` baselines, those for a file that was not given stay."""
+    from sidmill.evaluate.baselines import baselines  # these import torch
+    from sidmill.evaluate.quality import next_item_recall, score
 
+    kept = {name: value for name, value in stored.items() if interactions is None or name == "neighbour_recall"}
+    found = {"baselines": kept | baselines(vectors, codes, interactions)}
     if vectors is not None:
-        return score(vectors, codes, interactions)
+        return score(vectors, codes, interactions) | found
     assert interactions is not None
     recall = next_item_recall(interactions, codes)
-    return {} if recall is None else {"next_item_recall": round(recall, 4)}
+    return found if recall is None else {"next_item_recall": round(recall, 4)} | found

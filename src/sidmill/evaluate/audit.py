@@ -14,8 +14,10 @@ WORST_GROUPS = 5
 KEYS_PER_GROUP = 10
 
 
-def faults(index: Index, sizes: Sequence[int] | None, titles: pl.Series | None) -> dict[str, Any]:
-    """With no `sizes`, each codebook is taken to end at the highest code in use."""
+def faults(
+    index: Index, sizes: Sequence[int] | None, titles: pl.Series | None, spare: Sequence[int] | None = None
+) -> dict[str, Any]:
+    """With no `sizes`, each codebook is taken to end at the highest code in use. `spare` codes are not dead."""
     figures, numbers = usage(index.codes), index.numbers()
     counter = sizes is None and numbers is not None and _last_level_counts(numbers)
     if sizes is None and numbers is not None:
@@ -37,7 +39,7 @@ def faults(index: Index, sizes: Sequence[int] | None, titles: pl.Series | None) 
         "colliding_items": int(counts[shared].sum()),
         "worst_groups": worst,
         "codebook_sizes": list(sizes),
-        "dead_codes": [size - used for size, used in zip(sizes, figures["codes_used"], strict=True)],
+        "dead_codes": (np.subtract(sizes, figures["codes_used"]) - (spare or 0)).tolist(),
         "largest_code_share": [float(np.bincount(level).max() / len(level)) for level in index.codes.T],
         "last_level_counts": counter,
     }
@@ -63,6 +65,8 @@ def describe(found: Mapping[str, Any]) -> str:
     for level, (size, used, dead, even) in enumerate(zip(*columns, strict=True)):
         share = found["largest_code_share"][level]
         lines.append(f"  {level + 1:>5} {size:>8,} {used:>8,} {dead:>8,} {even:>11.1f} {share:>13.1%}")
+    if "spare_codes" in found:
+        lines.append("  The codes that are neither used nor dead are spare, for the catalog to grow into.")
     if found["last_level_counts"]:
         lines.append("  The last level only numbers the items that share the others, so its use is not judged.")
     if found["worst_groups"]:
@@ -72,6 +76,6 @@ def describe(found: Mapping[str, Any]) -> str:
         spelled = ("" if group["id"][0].startswith("<") else " ").join(group["id"])
         lines.append(printable(f"    {spelled}  {group['items']:,} items: {', '.join(group['keys'])[:200]}{more}"))
         lines += [printable(f"      {title}") for title in group.get("titles", [])[:3] if title]
-    if "neighbour_recall" not in found:
+    if "neighbour_recall" not in found.get("baselines", {}):
         lines += ["", "Give --embeddings to measure how well the IDs describe their items."]
     return "\n".join(lines)

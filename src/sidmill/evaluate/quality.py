@@ -90,6 +90,11 @@ def neighbour_recall(vectors: np.ndarray, codes: np.ndarray, queries: np.ndarray
     if queries is None:
         count = int(np.clip(COMPARISONS // len(vectors), FEWEST_QUERIES, QUERIES))
         queries = np.random.default_rng(0).permutation(len(vectors))[:count]
+    return prefix_recall(codes, *neighbour_pairs(vectors, queries))
+
+
+def neighbour_pairs(vectors: np.ndarray, queries: np.ndarray) -> np.ndarray:
+    """(2, pairs): the row of each of `queries`, with that of each of its nearest neighbours."""
     count = min(NEIGHBOURS, len(vectors) - 1)
     asking = functional.normalize(as_tensor(vectors[queries]))
 
@@ -108,7 +113,7 @@ def neighbour_recall(vectors: np.ndarray, codes: np.ndarray, queries: np.ndarray
         return scores, rows
 
     neighbours = reduce(_best, in_parallel(search, range(0, len(vectors), STRETCH)))[1]
-    return prefix_recall(codes, np.repeat(queries, count), neighbours.numpy().ravel())
+    return np.stack([np.repeat(queries, count), neighbours.numpy().ravel()])
 
 
 def _best(some: tuple[Tensor, Tensor], more: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
@@ -119,10 +124,16 @@ def _best(some: tuple[Tensor, Tensor], more: tuple[Tensor, Tensor]) -> tuple[Ten
 
 def next_item_recall(interactions: pl.DataFrame, codes: np.ndarray) -> float | None:
     """The same recall for each user's last item, looked up from the one before it. None if no user has two."""
+    pairs = next_pairs(interactions)
+    return prefix_recall(codes, *pairs) if pairs.size else None
+
+
+def next_pairs(interactions: pl.DataFrame) -> np.ndarray:
+    """(2, users): the rows of each user's last two items, where they differ."""
     user, item = pl.col("user"), pl.col("item")
     last = user.ne_missing(user.shift(-1)) & (user == user.shift()) & (item != item.shift())
     pairs = interactions.select(item.shift().alias("before"), item, last.alias("last")).filter("last")
-    return prefix_recall(codes, pairs["before"].to_numpy(), pairs["item"].to_numpy()) if len(pairs) else None
+    return pairs.select("before", "item").to_numpy().T.astype(np.int64)
 
 
 def prefix_recall(codes: np.ndarray, queries: np.ndarray, targets: np.ndarray) -> float:

@@ -8,6 +8,8 @@ from typing import Any, Literal
 Grade = Literal["good", "fair", "poor"]
 
 CANDIDATES = 100  # as in `quality`, which is not imported here because it needs torch
+LEAST_SIGNAL = 0.02  # on a scale from chance to 1, a recall below this is as good as chance
+RIVALS = {"kmeans": "Plain k-means on these vectors", "histories": "Counting which items are used together"}
 HEADLINES: dict[Grade, str] = {
     "poor": "Fix these IDs before you train on them.",
     "fair": "These IDs are usable, with reservations.",
@@ -28,14 +30,18 @@ class Verdict:
     findings: Sequence[Finding]  # the worst first
 
 
-def verdict(figures: Mapping[str, Any], sizes: Sequence[int]) -> Verdict:
-    """Judge a release's metrics, or an audit's. `sizes` are those of the codebooks whose use is to be judged."""
-    found = [_collisions(figures), *_code_use(figures, sizes), *_meaning(figures)]
+def verdict(figures: Mapping[str, Any], sizes: Sequence[int], prefix_levels: int = 0) -> Verdict:
+    """Judge a release's metrics, or an audit's.
+
+    `sizes` are those of the codebooks whose use is to be judged, but for the leading levels that prefix columns fix.
+    """
+    found = [_collisions(figures), *_code_use(figures, sizes, prefix_levels), *_meaning(figures, prefix_levels)]
     found += [*_recommendation(figures), *_stability(figures)]
     found.sort(key=lambda finding: list(HEADLINES).index(finding.grade))
     headline = HEADLINES[found[0].grade]
-    if found[0].grade == "good" and "neighbour_recall" not in figures:
-        headline = "These IDs are well formed. How well they describe their items was not measured."
+    if found[0].grade == "good" and "neighbour_recall" not in figures.get("baselines", {}):
+        missing = "compared with a baseline" if "neighbour_recall" in figures else "measured"
+        headline = f"These IDs are well formed. How well they describe their items was not {missing}."
     return Verdict(found[0].grade, headline, found)
 
 
@@ -54,12 +60,11 @@ def _collisions(figures: Mapping[str, Any]) -> Finding:
     )
 
 
-def _code_use(figures: Mapping[str, Any], sizes: Sequence[int]) -> Iterator[Finding]:
+def _code_use(figures: Mapping[str, Any], sizes: Sequence[int], prefix_levels: int) -> Iterator[Finding]:
     faults = []
     sizes = [size - spare for size, spare in zip(sizes, figures.get("spare_codes", [0] * len(sizes)), strict=False)]
-    for level, (size, used, even) in enumerate(
-        zip(sizes, figures["codes_used"], figures["perplexity"], strict=False), 1
-    ):
+    levels = list(enumerate(zip(sizes, figures["codes_used"], figures["perplexity"], strict=False), 1))
+    for level, (size, used, even) in levels[prefix_levels:]:
         by_lot = size * -math.expm1(-figures["items"] / size)  # few items leave codes unused through no fault
         if (grade := _graded(used / by_lot, 0.75, 0.25)) != "good":
             faults.append(Finding(grade, f"Level {level} uses only {used:,} of its {size:,} codes."))
@@ -70,22 +75,89 @@ def _code_use(figures: Mapping[str, Any], sizes: Sequence[int]) -> Iterator[Find
     yield from faults or [Finding("good", "No level is badly lopsided, or leaves many of its codes unused.")]
 
 
-def _meaning(figures: Mapping[str, Any]) -> Iterator[Finding]:
-    chance = CANDIDATES / max(figures["items"] - 1, 1)
-    if chance > 0.5:  # in so small a catalog, any IDs score well
+def _meaning(figures: Mapping[str, Any], prefix_levels: int) -> Iterator[Finding]:
+    """Each recall is judged on a scale from chance to its baseline, which `baselines.baselines` measures."""
+    if figures["items"] <= 2 * CANDIDATES:  # in so small a catalog, any IDs score well
         return
-    among = f"among the {CANDIDATES} items with the most similar IDs, against {100 * chance:.2g}% by chance"
-    if (recall := figures.get("neighbour_recall")) is not None:
-        grade = _graded((recall - chance) / (1 - chance), 0.2, 0.03)
-        start = {"good": "Similar items get similar IDs", "fair": "Similar items often get unlike IDs"}
-        text = start.get(grade, "The IDs say little about the vectors")
-        if grade == "fair" and figures.get("next_item_recall", 0) >= 5 * chance:  # collaborative IDs make this trade
-            grade, text = "good", "Content counts for less than use"
-        yield Finding(grade, f"{text}: {recall:.0%} of an item's nearest neighbours are {among}.")
-    if (recall := figures.get("next_item_recall")) is not None:
-        follows = recall >= 1.5 * chance
-        text = f"The IDs {'follow' if follows else 'barely follow'} behaviour: {recall:.1%} of users' next items are"
-        yield Finding("good" if follows else "fair", f"{text} {among}.")
+    baselines = figures.get("baselines", {})
+    trades = False
+    if "next_item_recall" in baselines:
+        behaviour = _mismatch(baselines) or _behaviour(figures)
+        recalls = baselines["next_item_recall"]
+        # Collaborative IDs trade content for behaviour on purpose. IDs that lose on both have only lost.
+        trades = (
+            behaviour.grade == "good" and _reach(recalls["ids"], recalls.get("kmeans", 0), baselines["items"]) >= 0.9
+        )
+        yield behaviour
+    if "neighbour_recall" in baselines:
+        yield _content(figures, trades, prefix_levels > 0)
+    elif _reach(figures.get("neighbour_recall", 1), 1, figures["items"]) < LEAST_SIGNAL:
+        yield Finding("poor", "The IDs say little about the vectors: they keep no more neighbours than random IDs.")
+
+
+def _reach(recall: float, baseline: float, items: int) -> float:
+    """How far `recall` goes from chance towards `baseline`."""
+    chance = CANDIDATES / (items - 1)
+    return (recall - chance) / max(baseline - chance, 1e-9)
+
+
+def _content(figures: Mapping[str, Any], trades: bool, has_prefixes: bool) -> Finding:
+    items, recalls = figures["baselines"]["items"], figures["baselines"]["neighbour_recall"]
+    measured = _measured(figures, "neighbour_recall", "of an item's nearest neighbours", "kmeans")
+    if _reach(recalls["kmeans"], 1, items) < LEAST_SIGNAL:
+        return Finding("fair", f"The vectors form no groups that IDs could keep: {measured}")
+    reach = _reach(recalls["ids"], recalls["kmeans"], items)
+    if trades and reach < 0.75:
+        if reach >= 0.5:
+            return Finding("good", f"The IDs give up some content for behaviour: {measured}")
+        risk = "A new item, known by its content alone, may land far from its kind."
+        return Finding("fair", f"The IDs give up most content for behaviour: {measured} {risk}")
+    if has_prefixes and reach < 0.75:
+        return Finding("fair", f"Similar items often get unlike IDs, perhaps for their prefix columns: {measured}")
+    grade = _graded(reach, 0.75, 0.25)
+    start = {"good": "Similar items get similar IDs", "fair": "Similar items often get unlike IDs"}
+    return Finding(grade, f"{start.get(grade, 'The IDs say little about the vectors')}: {measured}")
+
+
+def _behaviour(figures: Mapping[str, Any]) -> Finding:
+    items, recalls = figures["baselines"]["items"], figures["baselines"]["next_item_recall"]
+    rival = max(recalls.keys() - {"ids"}, key=lambda name: (recalls[name], name))
+    measured = _measured(figures, "next_item_recall", "of users' next items", rival)
+    if _reach(max(recalls.values()), 1, items) < LEAST_SIGNAL:
+        return Finding("fair", f"The histories have little order that IDs could follow: {measured}")
+    if _reach(recalls["ids"], recalls[rival], items) < 0.2:
+        return Finding("fair", f"The IDs barely follow behaviour: {measured}")
+    return Finding("good", f"The IDs follow behaviour: {measured}")
+
+
+def _mismatch(baselines: Mapping[str, Any]) -> Finding | None:
+    """IDs that are blended with the wrong histories follow them well, so the vectors must vouch for the histories."""
+    items, recalls = baselines["items"], baselines["next_item_recall"]
+    if shift := baselines["history_shift"]:
+        return Finding(
+            "poor",
+            "The histories seem to be off by one item: those used together are far more alike if each is taken from "
+            f"the row {'after' if shift > 0 else 'before'}. Check whether the histories count items from 0 or from 1.",
+        )
+    if (
+        "kmeans" in recalls
+        and _reach(recalls["histories"], 1, items) >= LEAST_SIGNAL
+        and _reach(recalls["kmeans"], recalls["histories"], items) < 0.2
+    ):
+        return Finding(
+            "fair",
+            f"Items that are used together are barely alike: the vectors find {recalls['kmeans']:.1%} of next items, "
+            f"and the histories {recalls['histories']:.1%}. Check that both name their items in the same way.",
+        )
+    return None
+
+
+def _measured(figures: Mapping[str, Any], name: str, what: str, rival: str) -> str:
+    items, recalls = figures["baselines"]["items"], figures["baselines"][name]
+    text = f"{figures[name]:.1%} {what} are among the {CANDIDATES} most similar IDs."
+    if items < figures["items"]:
+        text += f" In a sample of {items:,} items that is {recalls['ids']:.1%}."
+    return f"{text} {RIVALS[rival]} reaches {recalls[rival]:.1%}."
 
 
 def _recommendation(figures: Mapping[str, Any]) -> Iterator[Finding]:

@@ -48,7 +48,8 @@ def build(
     table = pl.DataFrame([keys, *code_columns(ids)])
     metrics = usage(ids) | {"raw_collision_rate": collision_rate(assignment.nearest)}
     prefixes = prefixes_of(assignment.items, lineage.parent if lineage else None)[1]
-    if any(spare := [*(level["size"] - len(level["values"]) for level in prefixes), *tokenizer.spare]):
+    spare = [level["size"] - len(level["values"]) for level in prefixes]
+    if any(spare := [*spare, *(tokenizer.spare or [0] * len(tokenizer.sizes))]):
         metrics["spare_codes"] = spare
     counts = {"added": len(ids), "retired": 0, "edited": 0, "moved": 0}
     if lineage:

@@ -13,6 +13,7 @@ import torch
 from sidmill.engine import Headline, Recipe, RunParams
 from sidmill.engine.rng import Stream, preserved, reseed
 from sidmill.engine.run import Record
+from sidmill.evaluate.baselines import baselines
 from sidmill.evaluate.quality import score
 from sidmill.evaluate.report import with_report
 from sidmill.hardware import local_device
@@ -26,10 +27,11 @@ EXAMPLE = "input.json"  # among the samples: a request as `mlflow models serve` 
 
 def evaluate(prepared: Prepared, release: Release, history: Sequence[Record] = ()) -> Release:
     """The release, with the figures that judge any tokenizer and with its report."""
-    metrics = release.metrics | score(np.asarray(prepared.content), release.ids, prepared.interactions)
+    judged = np.asarray(prepared.content), release.ids, prepared.interactions
+    metrics = release.metrics | score(*judged) | {"baselines": baselines(*judged)}
     if prepared.interactions is not None:
         metrics["interactions"] = len(prepared.interactions)
-    return with_report(release, metrics, prepared.vectors, history)
+    return with_report(release, metrics, prepared.vectors, history, prepared.source)
 
 
 def evaluate_recipe(

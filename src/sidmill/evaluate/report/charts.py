@@ -1,59 +1,154 @@
-"""The report's charts, as SVG text."""
+"""The report's charts, as SVG text. Places are in percent, so a chart fits any width and its labels keep their size."""
 
-from collections.abc import Sequence
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from html import escape
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from sidmill.engine.run import Record
+from sidmill.engine.run import Record
+from sidmill.ids.prefixes import LETTERS
 
-WIDTH, HEIGHT = 320, 96
 MOST_BARS = 256
 MOST_POINTS = 200
-CURVES = {
-    "train/loss": "Training loss",
-    "eval/loss": "Held-out loss",
-    "eval/reconstruction": "Held-out reconstruction error",
-    "eval/neighbours": "Neighbours under another first code",
-    "eval/collision_rate": "Collisions before assignment",
+CURVES = {  # a title, and the unit
+    "train/loss": ("Training loss", "loss"),
+    "eval/loss": ("Held-out loss", "loss"),
+    "eval/reconstruction": ("Held-out reconstruction error", "error"),
+    "eval/neighbours": ("Neighbours under another first code", "% of neighbours"),
+    "eval/collision_rate": ("Collisions before assignment", "% of training items"),
 }
 
 
-def code_use(counts: np.ndarray, level: int) -> str:
-    """Items per code, from the most used code to the least, with a line at even use."""
-    ranked = np.sort(counts)[::-1]
-    bars = np.append(ranked[np.linspace(0, len(ranked) - 1, min(len(ranked), MOST_BARS)).astype(int)], 0)
-    x, y = np.linspace(0, WIDTH, len(bars)), HEIGHT - bars / bars[0] * (HEIGHT - 2)
-    steps = "".join(f"H{across:.1f}V{down:.1f}" for across, down in zip(x, y, strict=True))
-    even, used = HEIGHT - counts.mean() / bars[0] * (HEIGHT - 2), np.count_nonzero(counts)
-    shapes = f'<path class="area" d="M0 {HEIGHT}{steps}Z"/><path class="even" d="M0 {even:.1f}H{WIDTH}"/>'
-    ends = f"most: {ranked[0]:,} items", f"least: {ranked[-1]:,}"
-    return _figure(f"Level {level}", f"{used:,} of {len(counts):,} codes used", shapes, ends)
+@dataclass(frozen=True)
+class Axis:
+    label: str
+    low: float
+    high: float
+    ticks: Sequence[tuple[float, str]]
+
+    @classmethod
+    def over(cls, label: str, low: float, high: float, *, whole: bool = False, widen: bool = True) -> "Axis":
+        """An axis with two to six round ticks. With `widen`, it starts and ends on one."""
+        span = high - low if high - low > 1e-6 * abs(high) else abs(high) or 1
+        power = 10.0 ** math.floor(math.log10(span / 4))
+        step = max(next(power * times for times in (1, 2, 5, 10) if power * times >= span / 4), whole)
+        if widen or low == high:
+            low = math.floor(low / step + 1e-9) * step
+            high = max(math.ceil(high / step - 1e-9) * step, low + step)
+        values = step * np.arange(math.ceil(low / step - 1e-9), math.floor(high / step + 1e-9) + 1)
+        return cls(label, low, high, list(zip(values.tolist(), _tick_labels(values, step), strict=True)))
+
+    def place(self, value: float) -> float:
+        return round(100 * (value - self.low) / (self.high - self.low), 2)
 
 
-def curves(history: Sequence["Record"]) -> list[str]:
-    """A chart for each of `CURVES` that was recorded at least twice."""
+def _tick_labels(values: np.ndarray, step: float) -> list[str]:
+    """All with the same digits, and short enough for the margin."""
+    if step < 1e-5 or step >= 1e9:
+        return [f"{value:.3g}" for value in values]
+    unit, letter = (1e6, "M") if step >= 1e6 else (1e3, "k") if step >= 1e4 else (1, "")
+    decimals = max(-math.floor(math.log10(step / unit) + 1e-9), 0)
+    return [f"{value / unit:,.{decimals}f}{letter if value else ''}" for value in values]
+
+
+def percent(share: float) -> str:
+    """The page's one way to write a share. It rounds nothing to all or to none."""
+    return (
+        "over 99.9%" if 0.999 < share < 1 else f"{100 * share:.3g}%" if share >= 1e-6 or not share else "under 0.0001%"
+    )
+
+
+def code_use(counts: np.ndarray, level: int, prefix: Mapping[str, Any] | None = None) -> str:
+    """Items per code, from the most used code to the least, with a line at even use.
+
+    `level` counts from 0. If it follows a prefix column, `prefix` is its entry in the manifest.
+    """
+    ranks = np.linspace(0, len(counts) - 1, min(len(counts), MOST_BARS)).astype(int)
+    codes = np.argsort(-counts, kind="stable")[ranks]
+    x = Axis.over("codes, the most used first", 0, len(counts), whole=True, widen=False)
+    y = Axis.over("items", 0, counts.max(), whole=True)
+    points = []
+    for rank, code, count in zip(ranks.tolist(), codes.tolist(), counts[codes].tolist(), strict=True):
+        name = f" {prefix['values'][code] or '(none)'}" if prefix else ""
+        points.append((rank + 0.5, count, f"<{LETTERS[level]}_{code}>{name}: {count:,} item{'s' * (count != 1)}"))
+    ends = [*ranks[1:].tolist(), len(counts)]
+    bars = "".join(f"V{y.place(counts[code])}H{x.place(end)}" for code, end in zip(codes, ends, strict=True))
+    shapes = f'<path class="area" d="M0 0{bars}V0Z"/><path class="rule" d="M0 {y.place(counts.mean())}H100"/>'
+    column = f", {escape(prefix['column'])}" if prefix else ""
+    title = f"Level {level + 1}{column}: {np.count_nonzero(counts):,} of {len(counts):,} codes used"
+    return _figure(title, x, y, points, 0, shapes)
+
+
+def curves(history: Sequence[Record], released: int | None = None) -> list[str]:
+    """A chart for each of `CURVES` that was recorded at least twice, with the step of the released model marked.
+
+    The steps before the first evaluation that could have won are shaded.
+    """
+    if not history:
+        return []
+    x = Axis.over("step", 0, history[-1].step, whole=True, widen=False)
+    backdrop = labels = ""
+    if settled := settled_at(history):
+        backdrop = f'<rect class="shade" width="{x.place(settled)}" height="100"/>'
+    if released is not None:
+        backdrop += f'<path class="rule" d="M{x.place(released)} 0V100"/>'
+        labels = f'<text class="released" x="{x.place(released)}%" y="-7" text-anchor="end">released</text>'
+
     figures = []
-    for name, title in CURVES.items():
-        records = [record for record in history if name in record.metrics]
-        if len(records) < 2:
+    for name, (title, unit) in CURVES.items():
+        values = {record.step: record.metrics[name] for record in history if name in record.metrics}
+        if len(values) < 2:
             continue
-        records = [records[n] for n in np.linspace(0, len(records) - 1, min(len(records), MOST_POINTS)).astype(int)]
-        steps, values = np.array([(record.step, record.metrics[name]) for record in records], float).T
-        x = (steps - steps[0]) / (np.ptp(steps) or 1) * WIDTH
-        y = HEIGHT - 4 - (values - values.min()) / (np.ptp(values) or 1) * (HEIGHT - 8)
-        points = " ".join(f"{across:.1f},{down:.1f}" for across, down in zip(x, y, strict=True))
-        ends = f"step {steps[0]:,.0f}: {values[0]:.3g}", f"step {steps[-1]:,.0f}: {values[-1]:.3g}"
-        span = f"{values.min():.3g} to {values.max():.3g}"
-        figures.append(_figure(title, span, f'<polyline class="curve" points="{points}"/>', ends))
+        thinned = np.array(list(values))[np.linspace(0, len(values) - 1, min(len(values), MOST_POINTS)).astype(int)]
+        steps = sorted({*thinned.tolist(), *(step for step in values if step == released)})
+        is_share = unit.startswith("%")
+        written: Callable[[float], str] = percent if is_share else "{:.4g}".format
+        heights = [values[step] * (100 if is_share else 1) for step in steps]
+        y = Axis.over(unit, 0 if is_share else min(heights), max(heights))
+        points = [
+            (step, height, f"step {step:,}{', released' * (step == released)}: {written(values[step])}")
+            for step, height in zip(steps, heights, strict=True)
+        ]
+        line = " ".join(f"{x.place(step)},{y.place(height)}" for step, height, _ in points)
+        resting = steps.index(released) if released in values else len(steps) - 1
+        figures.append(_figure(title, x, y, points, resting, f'{backdrop}<polyline points="{line}"/>', labels))
     return figures
 
 
-def _figure(title: str, note: str, shapes: str, ends: tuple[str, str]) -> str:
+def settled_at(history: Sequence[Record]) -> int | None:
+    """The first step whose model could be released, if an earlier one could not."""
+    evaluations = [record for record in history if "eval/loss" in record.metrics]
+    first = next((record for record in evaluations if "eval/ranked_loss" in record.metrics), None)
+    return first.step if first and first is not evaluations[0] else None
+
+
+def _figure(
+    title: str,
+    x: Axis,
+    y: Axis,
+    points: Sequence[tuple[float, float, str]],
+    resting: int,
+    shapes: str,
+    labels: str = "",
+) -> str:
+    """`shapes` lie in a square of 100, with y upwards. The script moves the marker among `points`, from `resting`."""
+    marks = [(x.place(across), round(100 - y.place(up), 2), words) for across, up, words in points]
+    left, top, words = marks[resting]
+    axes = [f'<text x="{x.place(at)}%" y="100%" dy="16" text-anchor="middle">{text}</text>' for at, text in x.ticks]
+    axes += [f'<text x="-6" y="{100 - y.place(at):g}%" dy="4" text-anchor="end">{text}</text>' for at, text in y.ticks]
+    listed = escape(json.dumps(marks, separators=(",", ":")), quote=False).replace("'", "&#39;")
+    grid = "".join(f"M0 {y.place(at)}H100" for at, _ in y.ticks)
     return (
-        f"<figure><figcaption><b>{escape(title)}</b><span>{note}</span></figcaption>"
-        f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" preserveAspectRatio="none" role="img" aria-label="{escape(title)}">'
-        f'{shapes}</svg><div class="ends"><span>{ends[0]}</span><span>{ends[1]}</span></div></figure>'
+        f'<figure><figcaption><b>{title}</b><span class="readout">{escape(words)}</span></figcaption>'
+        f'<span class="y-label">{y.label}</span><div class="plot" role="slider" tabindex="0" aria-label="{title}" '
+        f'aria-valuemin="0" aria-valuemax="{len(marks) - 1}" aria-valuenow="{resting}" '
+        f"""aria-valuetext="{escape(words)}" data-points='{listed}'>"""
+        f'<svg aria-hidden="true"><svg viewBox="0 -100 100 100" preserveAspectRatio="none"><g transform="scale(1 -1)">'
+        f'<path class="ticks" d="{grid}"/>{shapes}</g></svg>{"".join(axes)}{labels}'
+        f'<circle class="marker" cx="{left}%" cy="{top}%" r="4"/></svg></div>'
+        f'<span class="x-label">{x.label}</span></figure>'
     )

@@ -57,7 +57,7 @@ def _embedded(gram: np.ndarray, pull: np.ndarray) -> np.ndarray:
     """t-SNE from the first two principal components, stretched over the map."""
     count = len(gram)
     if count < 3:
-        return np.array([[0.0, 0.5], [ASPECT, 0.5]])[:count]
+        return np.array([[0.4, 0.5], [ASPECT - 0.4, 0.5]])[:count]
     axes = np.linalg.eigh(gram)[1][:, :-3:-1]
     axes *= np.sign(axes[np.abs(axes).argmax(0), [0, 1]])
     places = (axes + np.random.default_rng(0).normal(0, 1e-3, axes.shape)).astype(np.float32)

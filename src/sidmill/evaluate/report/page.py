@@ -1,4 +1,4 @@
-"""The page itself. A catalog's text enters it in two ways only: escaped in a table cell, or as JSON."""
+"""The page itself. A user's text enters it in two ways only: escaped, or as JSON for the script."""
 
 import base64
 import hashlib
@@ -6,65 +6,77 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from importlib.resources import files
-from typing import TYPE_CHECKING, Any
+from pathlib import PurePath
+from typing import Any
 
 import numpy as np
 import polars as pl
 
-from sidmill.evaluate.report import charts
+from sidmill.engine.run import Record
+from sidmill.evaluate.report import charts, tables
 from sidmill.evaluate.report.sample import page_data
 from sidmill.evaluate.summary import FIGURES
 from sidmill.evaluate.verdict import verdict
-from sidmill.ids.prefixes import tokens
 from sidmill.release.builder import amended
-from sidmill.release.lineage import rows_in
-from sidmill.release.release import Release, file_of, table_of
-
-if TYPE_CHECKING:
-    from sidmill.engine.run import Record
+from sidmill.release.release import Release, file_of, prefix_levels
 
 REPORT = "report.html"
 WORST_ITEMS = 15
-CHANGED_ITEMS = 15
-RATES = ("collision_rate", "raw_collision_rate", "unchanged")
-REASONS = {
-    "collided": "shared an ID, and got their own",
-    "regrouped": "moved under another prefix",
-    "reassigned": "given a new ID as asked",
-    "improved": "moved to an ID that fits better",
-    "edited": "were edited, and moved",
-    "retired": "left the catalog",
-    "returned": "came back to their old ID",
-    "added": "are new",
+SCRIPTS = ("branches.js", "search.js", "map.js", "explorer.js", "charts.js")
+ANNEALING = (
+    "They are those of annealing, in which noise spreads the items over the later codes. As the noise fades, codes "
+    "settle on tight groups of items, which then share them, so collisions may rise while the error falls."
+)
+TILES = {  # which way is better, and what the figure means
+    "collision_rate": ("lower", "Items that repeat another's ID."),
+    "raw_collision_rate": ("lower", "Items whose nearest codes were taken, so they got a free ID close by."),
+    "unchanged": ("higher", "Items of the parent that kept their ID."),
+    "explained_variance": ("higher", "How much of the vectors' variance the IDs alone account for."),
+    "neighbour_recall": ("higher", "Of an item's 10 nearest neighbours, those among the 100 most similar IDs."),
+    "next_item_recall": ("higher", "Users whose last item is among the 100 IDs most similar to the one before."),
+    "heldout_reconstruction": ("lower", "On items kept from training. 0 is exact, and 1 is no better than the mean."),
 }
 
 
 def with_report(
-    release: Release, metrics: Mapping[str, Any], vectors: np.ndarray | None = None, history: Sequence["Record"] = ()
+    release: Release,
+    metrics: Mapping[str, Any],
+    vectors: np.ndarray | None = None,
+    history: Sequence[Record] = (),
+    source: str = "",
 ) -> Release:
     """The same release, with `metrics` and the report on them among its files."""
-    return amended(release, metrics, {REPORT: report(release, metrics, vectors, history)})
+    return amended(release, metrics, {REPORT: report(release, metrics, vectors, history, source)})
 
 
 def report(
-    release: Release, metrics: Mapping[str, Any], vectors: np.ndarray | None = None, history: Sequence["Record"] = ()
+    release: Release,
+    metrics: Mapping[str, Any],
+    vectors: np.ndarray | None = None,
+    history: Sequence[Record] = (),
+    source: str = "",
 ) -> bytes:
-    """The page. `vectors` has a row for each item. The same arguments give the same bytes."""
+    """The page. `vectors` has a row for each item, and `source` names a catalog that is no file.
+
+    The same arguments give the same bytes.
+    """
+    manifest = release.manifest
     items = pl.read_parquet(file_of(release, "items.parquet"), columns=["title", "error"])
-    errors, sizes = items["error"].to_numpy(), release.manifest["codebook_sizes"]
-    worst = _largest(errors, WORST_ITEMS)
-    data = page_data(release, items["title"], vectors, worst)
-    use = (charts.code_use(np.bincount(release.ids[:, n], minlength=size), n + 1) for n, size in enumerate(sizes))
-    curves = charts.curves(history)
+    titles, errors = items["title"], items["error"].to_numpy()
+    worst, changed = _largest(errors, WORST_ITEMS), tables.changed_examples(release)
+    data = page_data(release, titles, vectors, np.append(worst, changed.filter(pl.col("row") >= 0)["row"]))
     sections = [
-        _verdict(metrics, sizes),
+        _verdict(release, metrics),
         _explorer(data, decoded=vectors is None),
-        _section("Code use", "Items per code, from the most used to the least. The line is even use.", _grid(use)),
-        _section("Training", "" if curves else "No training curves were recorded for this release.", _grid(curves)),
-        _worst(release, items["title"], errors, worst),
-        _changes(release, items["title"]),
+        _section("Sources", tables.sources(plans)) if (plans := manifest.get("sources")) else "",
+        _section("Code use", _code_use(release, metrics)),
+        _section("Training", _training(release, metrics, history)),
+        _section("Worst-fitted items", tables.worst(release, titles, errors, worst)),
+        _section("Changes", tables.changes(release, titles, changed)),
     ]
-    style, script = (files(__package__).joinpath(name).read_text("utf-8") for name in ("report.css", "report.js"))
+    name = escape(_data_name(manifest["params"]["data"]["path"], source))
+    style = files(__package__).joinpath("report.css").read_text("utf-8")
+    script = "\n".join(['"use strict";', *(files(__package__).joinpath(name).read_text("utf-8") for name in SCRIPTS)])
     policy = f"default-src 'none'; style-src {_pinned(style)}; script-src {_pinned(script)}; img-src data:"
     embedded = json.dumps(data, ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c")
     return f"""<!doctype html>
@@ -73,12 +85,12 @@ def report(
 <meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="{policy}">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<title>Release {escape(release.name)} · sidmill</title>
+<title>{name} · release {escape(release.name)} · sidmill</title>
 <link rel="icon" href="data:,">
 <style>{style}</style>
 </head>
 <body>
-{_header(release)}
+{_header(release, name)}
 <main>
 {"".join(sections)}</main>
 <script type="application/json" id="data">{embedded}</script>
@@ -99,7 +111,7 @@ def _largest(values: np.ndarray, count: int) -> np.ndarray:
     return rows[np.argsort(-values[rows], kind="stable")[:count]]
 
 
-def _header(release: Release) -> str:
+def _header(release: Release, name: str) -> str:
     manifest = release.manifest
     facts = [
         f"{len(release):,} items",
@@ -108,22 +120,28 @@ def _header(release: Release) -> str:
         manifest["encoder"]["name"] if manifest["encoder"] else f"vectors of {manifest['dimensions']:,} dimensions",
         *(["blended with interactions"] if _is_blended(manifest) else []),
     ]
-    title = f"<h1>sidmill <span>release <code>{escape(release.name)}</code></span></h1>"
+    title = f"<h1>{name} <span>sidmill release <code>{escape(release.name)}</code></span></h1>"
     return f"<header>{title}<p>{escape(' · '.join(facts))}</p></header>"
+
+
+def _data_name(path: str | None, source: str) -> str:
+    """A file is named without its folders, or an address's query, which are nothing for the page's readers."""
+    return PurePath((path or "").partition("?")[0]).name or source.capitalize() or "Catalog"
 
 
 def _is_blended(manifest: Mapping[str, Any]) -> bool:
     return "interactions" in manifest["inputs"] and bool(manifest["params"]["prepare"].get("collaborative_weight"))
 
 
-def _verdict(metrics: Mapping[str, Any], sizes: Sequence[int]) -> str:
-    judged = verdict(metrics, sizes)
+def _verdict(release: Release, metrics: Mapping[str, Any]) -> str:
+    judged = verdict(metrics, release.manifest["codebook_sizes"], prefix_levels(release))
     findings = "".join(
         f'<li class="{each.grade}"><b>{each.grade}</b><span>{escape(each.text)}</span></li>' for each in judged.findings
     )
     tiles = "".join(
-        f"<div><dt>{label}</dt><dd>{_figure(name, metrics[name])}</dd></div>"
-        for name, label in FIGURES.items()
+        f'<div><dt>{FIGURES[name]}</dt><dd class="value">{_figure(name, metrics[name])}</dd>'
+        f'<dd class="better">{better} is better</dd><dd>{meaning}</dd></div>'
+        for name, (better, meaning) in TILES.items()
         if name in metrics
     )
     return (
@@ -133,72 +151,85 @@ def _verdict(metrics: Mapping[str, Any], sizes: Sequence[int]) -> str:
 
 
 def _figure(name: str, value: float) -> str:
-    if name not in RATES:
-        return f"{value:.3f}"
-    return "over 99.9%" if 0.999 < value < 1 else f"{100 * value:.3g}%"
+    return f"{value:.3f}" if name == "heldout_reconstruction" else charts.percent(value)
 
 
 def _explorer(data: Mapping[str, Any], decoded: bool) -> str:
     shown, items, drawn = len(data["keys"]), data["items"], data["map"]
     map_note = (
         f"{len(drawn['items']):,} items on {len(drawn['codes']):,} islands, one per first code, placed by "
-        f"{'what their IDs decode to' if decoded else 'their vectors'}. Click one to open it."
+        f"{'what their IDs decode to' if decoded else 'their vectors'}. Click one to open it, or use the arrow keys "
+        "and Enter."
     )
     tree_note = "Each branch is named by the words that set its titles apart." if data["titles"] else ""
+    if columns := [level["column"] for level in data["prefixes"]]:
+        tree_note = f"The tree starts with the catalog's own {' and then '.join(map(escape, columns))}."
     if shown < items:
-        tree_note = f"A sample of {shown:,} of the {items:,} items, with true counts. sidmill lookup finds the rest."
+        tree_note += f" This is a sample of {shown:,} of the {items:,} items. sidmill lookup finds the rest."
     return f"""<div class="pair">
-<section><h2>Map</h2><p>{map_note}</p>
-<div id="frame"><canvas id="map" role="img" aria-label="The catalog by first code"></canvas>
-<div id="tip" hidden></div></div><noscript>The map and the tree need JavaScript.</noscript></section>
-<section><h2>ID tree</h2><p>{tree_note}</p>
-<input id="search" type="search" placeholder="Search titles, keys or IDs" aria-label="Search titles, keys or IDs">
-<p id="found" role="status"></p><div id="scroll"><div id="tree"></div></div></section>
+<section><h2>Map</h2><p id="map-note">{map_note}</p>
+<div id="frame"><canvas id="map" tabindex="0" role="application" aria-label="Map" aria-describedby="map-note"></canvas>
+<div id="tip" hidden></div></div><div id="cursor" class="spoken" role="status"></div>
+<noscript>The map and the tree need JavaScript.</noscript></section>
+<section id="panel"><h2>ID tree</h2><p>{tree_note}</p>
+<input id="search" type="search" placeholder="Search a title, key or ID" aria-label="Search a title, key or ID"
+autocomplete="off" autocapitalize="off" spellcheck="false">
+<div id="status"><p id="found" role="status"></p><p id="lost" role="status"></p>
+<button id="back" hidden>Back to the results</button></div>
+<div id="chosen" hidden><div id="chosen-name"></div><div id="chosen-id"></div>
+<button id="copy" aria-live="polite">Copy ID</button><div id="chosen-in"></div></div>
+<div id="results" role="listbox" aria-label="Results" tabindex="-1" hidden></div>
+<div id="tree" role="tree" aria-label="ID tree" tabindex="-1"></div></section>
 </div>
 """
 
 
-def _worst(release: Release, titles: pl.Series, errors: np.ndarray, rows: np.ndarray) -> str:
-    keys, mean = table_of(release, "ids")["key"].gather(rows), float(errors.mean(dtype=np.float64)) or 1.0
-    cells = [
-        [key, title, "".join(tokens(release.ids[row])), f"{errors[row] / mean:.1f} ×"]
-        for key, title, row in zip(keys, titles.gather(rows), rows, strict=True)
-    ]
-    note = "Their IDs describe them least. Look here for bad text, and for kinds of item that have no code."
-    return _section("Worst-fitted items", note, _table("worst", ["Key", "Title", "ID", "Error over the mean"], cells))
-
-
-def _changes(release: Release, titles: pl.Series) -> str:
-    parent, migration = release.manifest["parent"], table_of(release, "migration")
-    if migration.is_empty():
-        note = f"Nothing has changed since release {parent}." if parent else "This release has no parent."
-        return _section("Changes", note, "")
-    by_reason = {name: rows for name in REASONS if len(rows := migration.filter(pl.col("reason") == name))}
-    counts = "; ".join(f"{len(rows):,} {REASONS[name]}" for name, rows in by_reason.items())
-    some = pl.concat([rows.head(CHANGED_ITEMS // len(by_reason)) for rows in by_reason.values()])
-    known = table_of(release, "ids").select("key", title=titles).filter(pl.col("key").is_in(some["key"].implode()))
-    named = [known["title"][row] if row >= 0 else None for row in rows_in(some["key"], known).tolist()]
-    cells = [[key, title, *rest] for (key, *rest), title in zip(some.iter_rows(), named, strict=True)]
-    note = (
-        f"Items since {f'release {parent}' if parent else 'the imported model'}: {counts}. migration.parquet lists all."
+def _code_use(release: Release, metrics: Mapping[str, Any]) -> str:
+    sizes, prefixes = release.manifest["codebook_sizes"], release.manifest.get("prefixes", [])
+    spares = metrics.get("spare_codes", [0] * len(sizes))
+    note = "How many items have each code. The dashed line is even use."
+    if any(spares):
+        note += " Spare codes, which are kept for the catalog to grow into, are not shown."
+    figures = (
+        charts.code_use(np.bincount(release.ids[:, level], minlength=size - spare), level, *prefixes[level : level + 1])
+        for level, (size, spare) in enumerate(zip(sizes, spares, strict=True))
     )
-    return _section("Changes", note, _table("changes", ["Key", "Title", "Old ID", "New ID", "Reason"], cells))
+    return f"<p>{note}</p>{_grid(figures)}"
 
 
-def _section(title: str, note: str, body: str) -> str:
-    return f"<section><h2>{title}</h2><p>{escape(note)}</p>{body}</section>\n"
+def _training(release: Release, metrics: Mapping[str, Any], history: Sequence[Record]) -> str:
+    params = release.manifest["params"]
+    released = _released(history, params["release"]["select"]) if history else None
+    if not (curves := charts.curves(history, released.step if released else None)):
+        return "<p>No training curves were recorded for this release.</p>"
+    remarks = []
+    if charts.settled_at(history):
+        remarks.append(
+            "No model from the shaded steps can be released. "
+            + (ANNEALING if params["model"]["anneal"] else "Not every level is switched on in them.")
+        )
+    if released:
+        curve, tile = map(charts.percent, (released.metrics["eval/collision_rate"], metrics["raw_collision_rate"]))
+        remarks.append(
+            f"The collision curve reads {curve} at the released step, and the tile {tile}. The curve counts a sample "
+            f"of the training items, and the tile all {len(release):,} items: more items collide more often. The "
+            "error curve is that of the nearest codes, and its tile that of the unique IDs."
+        )
+    note = f"The released model is that of step {released.step:,}. " if released else ""
+    note += "Point at a curve, or use the arrow keys, to read it. Lower is better in each."
+    return f"<p>{note}</p>{_grid(curves)}" + "".join(f"<p>{remark}</p>" for remark in remarks)
+
+
+def _released(history: Sequence[Record], select: str) -> Record | None:
+    """The evaluation of the model that `release.select` names, by the rule that chose it."""
+    metric = {"best-loss": "eval/ranked_loss", "best-collision": "eval/ranked_collision_rate"}[select]
+    candidates = [record for record in history if metric in record.metrics]
+    return min(candidates, key=lambda record: (record.metrics[metric], -record.step), default=None)
+
+
+def _section(title: str, body: str) -> str:
+    return f"<section><h2>{title}</h2>{body}</section>\n"
 
 
 def _grid(figures: Iterable[str]) -> str:
     return f'<div class="grid">{"".join(figures)}</div>'
-
-
-def _table(name: str, heads: Sequence[str], rows: Sequence[Sequence[str | None]]) -> str:
-    """A column with nothing in it is left out."""
-    columns = [n for n in range(len(heads)) if any(row[n] for row in rows)]
-    opening = {n: '<td class="id">' if heads[n].endswith("ID") else '<td dir="auto">' for n in columns}
-    head = "".join(f"<th>{heads[n]}</th>" for n in columns)
-    body = "".join(
-        "<tr>" + "".join(f"{opening[n]}{escape(row[n] or '')}</td>" for n in columns) + "</tr>" for row in rows
-    )
-    return f'<div class="wide"><table id="{name}"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>'

@@ -28,6 +28,10 @@ def page_data(release: Release, titles: pl.Series, vectors: np.ndarray | None, w
         "titles": titles.gather(rows).fill_null("").to_list() if titles.null_count() < len(titles) else None,
         "codes": ids[rows].T.tolist(),
         "counts": [_branch_counts(ids[:, :depth], rows) for depth in range(1, ids.shape[1])],
+        "prefixes": [
+            {"column": level["column"], "names": {code: level["values"][code] for code in np.unique(codes).tolist()}}
+            for level, codes in zip(release.manifest.get("prefixes", ()), ids[rows].T, strict=False)
+        ],
         "map": _map(release, rows, sizes, vectors),
     }
 
