@@ -70,7 +70,7 @@ def cached(
             log.info(f"{unit.title()} vectors: {done.sum():,} from the cache, {len(todo):,} to embed with {model}.")
         todo = todo[np.argsort(order[firsts[todo]], kind="stable")]
         with tqdm(
-            total=len(names), initial=int(done.sum()), desc="Embedding", unit=unit, delay=1, mininterval=1
+            total=len(names), initial=int(done.sum()), desc="Embedding", unit=unit, delay=1, mininterval=1, disable=None
         ) as bar:
             for start in range(0, len(todo), shard):
                 part = todo[start : start + shard]

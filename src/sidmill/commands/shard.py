@@ -101,7 +101,8 @@ def _run(job: _Job, source: Path, out: Path) -> int:
     outcomes = _on_ray(job, shards) if runtime.launcher == "ray" else map(job.do, shards)
     level = log.level
     try:
-        for outcome in tqdm(outcomes, "Shards", len(shards), unit="shard", delay=1, disable=not runtime.progress):
+        hidden = None if runtime.progress else True  # None hides it off a terminal
+        for outcome in tqdm(outcomes, "Shards", len(shards), unit="shard", delay=1, disable=hidden):
             if outcome["fault"]:
                 raise (InputError if outcome["status"] == InputError.exit_status else SidmillError)(outcome["fault"])
             log.setLevel(max(level, logging.WARNING))  # the first shard has said which columns are read

@@ -69,4 +69,5 @@ def _mean_error(release: Release) -> float:
 
 
 def _bar(params: Params, name: str, items: int) -> tqdm:
-    return tqdm(total=items, desc=name, unit="item", unit_scale=True, delay=1, disable=not params.runtime.progress)
+    hidden = None if params.runtime.progress else True  # None hides it off a terminal
+    return tqdm(total=items, desc=name, unit="item", unit_scale=True, delay=1, disable=hidden)
