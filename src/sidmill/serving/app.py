@@ -18,9 +18,8 @@ from starlette.types import ASGIApp
 from sidmill.commands.lookup import Finder, NotFound
 from sidmill.errors import InputError, SidmillError
 from sidmill.serving.following import Follower, Served
-from sidmill.serving.middleware import Metrics, Middleware, failure
+from sidmill.serving.middleware import MAX_BATCH, Metrics, Middleware, failure
 
-MAX_BATCH = 256
 MAX_MATCHES = 1000
 MAX_HISTORIES = 1000
 

@@ -15,7 +15,10 @@ from sidmill.evaluate.summary import printable
 from sidmill.serving.following import Follower, Served
 
 MAX_BODY_BYTES = 8 * 2**20
-MAX_BRACKETS = 100_000  # each may open a list or an object, which is what makes JSON slow to parse
+MAX_BATCH = 256
+# Parsing holds up every request, for a time that follows these counts and not the bytes.
+MAX_CONTAINERS = 100_000  # lists, objects and their keys
+MAX_VALUES = 2**20  # or a full batch of vectors, if that is more
 LARGE_BODY_BYTES = 2**18  # such requests take turns, so that they cannot hold up all the others
 MAX_WAITING_BYTES = 32 * MAX_BODY_BYTES
 OPEN_PATHS = ("/", "/health", "/openapi.json")  # these need no token
@@ -70,7 +73,9 @@ class Middleware:
 
         try:
             self._check(scope)
-            await self._answer(scope, await _body(receive) if scope["method"] == "POST" else b"", send_named)
+            if body := await _body(receive) if scope["method"] == "POST" else b"":
+                _check_counts(body, served.finder.release.manifest["dimensions"])
+            await self._answer(scope, body, send_named)
         except HTTPException as refusal:
             await failure(served, refusal.status_code, refusal.detail, refusal.headers)(scope, receive, send_named)
         return None
@@ -110,9 +115,16 @@ async def _body(receive: Receive) -> bytes:
         body += message.get("body", b"")
         more = message.get("more_body", False)
         _check_size(len(body))  # it need not have declared its length
-    if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
-        raise HTTPException(413, f"The body is over the limit of {MAX_BRACKETS:,} brackets. Send smaller batches.")
     return bytes(body)
+
+
+def _check_counts(body: bytes, dimensions: int) -> None:
+    for count, limit, what in [
+        (sum(map(body.count, [b"[", b"{", b'":', b'" :'])), MAX_CONTAINERS, "lists, objects and keys"),
+        (body.count(b","), max(MAX_VALUES, MAX_BATCH * (dimensions + 1)), "values"),
+    ]:
+        if count > limit:
+            raise HTTPException(413, f"The body is over the limit of {limit:,} {what}. Send smaller batches.")
 
 
 def _check_size(size: int) -> None:
