@@ -100,28 +100,6 @@ stages:
       params: [prepare, retriever, runtime.workers]
       metrics: ["data/recommend/seed-${item}.json"]
 
-  recommender:
-    foreach: ${recommend.keep}  # none by default
-    do:
-      desc: Train the recommender to keep, continuing from that of the parent release.
-      cmd: ${stage} recommender
-      deps:
-        - data/prepared
-        - data/release
-        - src/sidmill/catalog
-        - src/sidmill/engine
-        - src/sidmill/hardware.py
-        - src/sidmill/ids/prefixes.py
-        - src/sidmill/params
-        - src/sidmill/quantize
-        - src/sidmill/recommender
-        - src/sidmill/release
-        - src/sidmill/stages/identity.py
-        - src/sidmill/stages/recommend.py
-        - src/sidmill/stages/recommender.py
-      params: [prepare, recommend.keep, recommender, release.previous, runtime.workers]
-      outs: [data/recommender]
-
   prune:
     desc: Delete the checkpoints and runs in work/ that nothing needs any more.
     cmd: ${stage} prune

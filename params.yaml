@@ -32,7 +32,7 @@ release:
 
 recommend:
   seeds: []  # [0] adds a stage that judges the IDs by training a retriever on the interactions
-  keep: []  # [0] adds a stage that trains a recommender, which is promoted with each release
+  keep: false  # true trains a recommender, which is promoted with each release
 
 retriever:
   random_ids: false  # true also trains it on random IDs, as a baseline

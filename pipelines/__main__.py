@@ -60,7 +60,11 @@ def deploy(pool: str = "sidmill") -> None:
 
 
 def _advise_commit(recipe: str = "semantic_ids") -> None:
-    paths = ["dvc.lock", "params.yaml", "data/raw", "releases"] if recipe == "semantic_ids" else [f"recipes/{recipe}"]
+    paths = (
+        ["dvc.lock", "params.yaml", "data/raw", "releases", "recipes"]
+        if recipe == "semantic_ids"
+        else [f"recipes/{recipe}"]
+    )
     with suppress(OSError):
         status = [subprocess.run(["git", "status", "--porcelain", path], capture_output=True).stdout for path in paths]
         if changed := [path for path, found in zip(paths, status, strict=True) if found]:

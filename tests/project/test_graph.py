@@ -1,5 +1,6 @@
 """dvc.yaml and params.yaml against the code that they describe."""
 
+import re
 from pathlib import Path
 
 import grimp
@@ -7,15 +8,17 @@ import pytest
 from projects import REPOSITORY
 from ruamel.yaml import YAML
 
+from sidmill.engine.run import flatten
 from sidmill.params import Params, parse, read_file
 from sidmill.recipes.models import CLASSES, built_in
 from sidmill.recipes.semantic_ids.recipe import SemanticIds
 from sidmill.recommender.recipe import Retriever
 from sidmill.stages.identity import PACKAGE, code_files
 
-STAGES = {
-    name: stage.get("do", stage) for name, stage in YAML(typ="safe").load(REPOSITORY / "dvc.yaml")["stages"].items()
-}
+GRAPHS = [
+    YAML(typ="safe").load(REPOSITORY / name) for name in ("dvc.yaml", "src/sidmill/project/recommender_graph.yaml")
+]
+STAGES = {name: stage.get("do", stage) for graph in GRAPHS for name, stage in graph["stages"].items()}
 PLUMBING = {"sidmill.errors", "sidmill.storage"}  # they decide no result
 
 
@@ -60,3 +63,10 @@ def test_the_flows_import_nothing_of_sidmill_but_the_project_module():
         name for flow in graph.find_descendants("pipelines") for name in graph.find_modules_directly_imported_by(flow)
     }
     assert {name for name in used if name.startswith("sidmill")} == {"sidmill.project"}
+
+
+def test_todays_graph_needs_no_param_that_the_first_release_did_not_write(released):
+    given = flatten(read_file(released / "project/params.yaml"))
+    needed = set(re.findall(r"foreach: \$\{(.+?)\}", (REPOSITORY / "dvc.yaml").read_text()))
+    needed |= {key for stage in GRAPHS[0]["stages"].values() for key in stage.get("do", stage).get("params", ())}
+    assert needed - {*given, *(key.partition(".")[0] for key in given)} == set()

@@ -198,9 +198,9 @@ def test_a_recommender_is_carried_gated_promoted_and_rolled_back_with_its_releas
 
     log = interactions()
     log.filter(pl.col("user") < 50).write_csv("data/raw/log.csv")
-    inside.set({"data.interactions": "data/raw/log.csv", "recommend.keep": [0], "recommender.epochs": 2})
+    inside.set({"data.interactions": "data/raw/log.csv", "recommend.keep": True, "recommender.epochs": 2})
     inside.set({"retrain.max_drift": 1})
-    assert "stage 'recommender@0'" in inside.run("make", "retrain")
+    assert "dvc.yaml:recommender'" in inside.run("make", "retrain")
     with patch("sidmill.serving.following.SECONDS_BETWEEN_REGISTRY_LOOKS", 0):
         follower = Follower(Path("models:/sidmill@champion"), Path("models:/sidmill-recommender@champion"), tmp_path)
         first, old = pair()

@@ -40,7 +40,7 @@ class ReleaseParams(Section):
 
 class RecommendParams(Section):
     seeds: tuple[NonNegativeInt, ...] = ()  # dvc.yaml has a recommend stage for each
-    keep: tuple[NonNegativeInt, ...] = Field(default=(), max_length=1)  # the seed of a recommender to train and keep
+    keep: bool = False  # train a recommender with each release, and promote the two as one
 
 
 class PruneParams(Section):

@@ -45,13 +45,13 @@ def _repo() -> Iterator[Any]:
         raise (SidmillError if passing else InputError)(f"DVC: {' '.join(str(cause).split())}") from None
 
 
-def stages(file: Path) -> dict[str, list[str]]:
-    """What `dvc repro FILE` would run, each with the stages that it waits for, and after them."""
+def stages(files: list[Path]) -> dict[str, list[str]]:
+    """What `dvc repro FILES` would run, each with the stages that it waits for, and after them."""
     import networkx
 
     with _repo() as repo:
         graph = repo.index.graph  # an edge leads from a stage to one that it needs
-        declared = list(repo.stage.collect(str(file)))
+        declared = [stage for file in files for stage in repo.stage.collect(str(file))]
         ordered = [stage for last in declared for stage in networkx.dfs_postorder_nodes(graph, last)]
         return {stage.addressing: sorted(each.addressing for each in graph[stage]) for stage in ordered}
 

@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import sys
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
@@ -88,9 +89,9 @@ def supervised(stage: str) -> Iterator[None]:
 
 
 @contextmanager
-def unedited(stage: str, values: Mapping[str, Any], graph: Path, params: Path) -> Iterator[None]:
+def unedited(stage: str, values: Mapping[str, Any], graphs: list[Path], params: Path) -> Iterator[None]:
     """Fail if the stage's params or dependencies change meanwhile: DVC records them as they are when the stage ends."""
-    declared = YAML(typ="safe").load(graph)["stages"][stage]
+    declared = ChainMap(*(YAML(typ="safe").load(graph)["stages"] for graph in graphs)).get(stage, {})
     declared = declared.get("do", declared)
     before = _state(declared, values, params)
     yield

@@ -19,7 +19,7 @@ from sidmill.errors import InputError
 from sidmill.params import overlay, read_file
 from sidmill.project import graph, layout
 from sidmill.project.guards import supervised, unedited
-from sidmill.project.scaffold import recipe_graph
+from sidmill.project.scaffold import graph_of
 from sidmill.recipes import models
 from sidmill.storage import atomic, file_hash, read_json, write_json
 from sidmill.tracking import registry
@@ -39,7 +39,7 @@ class Pipeline(ABC):
     STAGES: tuple[str, ...] = ("prepare", "train", "evaluate", "prune")  # each is a method, with a `_` in front
 
     def __init__(self, folder: Path, outputs: Path, work: Path) -> None:
-        self.params_file, self.graph_file, self.work = folder / layout.PARAMS, folder / layout.GRAPH, work
+        self.params_file, self.work = folder / layout.PARAMS, work
         self.models, self.reports = outputs / "models", outputs / "reports"
         layout.check_project()
         self.values = read_file(self.params_file)
@@ -49,7 +49,7 @@ class Pipeline(ABC):
         """DVC's name for each stage, with the stages that it waits for, in an order in which they can run."""
         self._link_inputs()
         graph.add_inputs(layout.RAW)
-        return graph.stages(self.graph_file)
+        return graph.stages(self._graphs())
 
     def reproduce(self, stage: str, say: Callable[[str], object]) -> None:
         """Have DVC bring one of `stages()` up to date. Each line that the stage logs goes to `say`."""
@@ -63,7 +63,7 @@ class Pipeline(ABC):
         with supervised(stage):
             if stage == "prepare":  # the links are among its dependencies
                 self._link_inputs()
-            with unedited(stage, self.values, self.graph_file, self.params_file):
+            with unedited(stage, self.values, self._graphs(), self.params_file):
                 getattr(self, f"_{stage}")()
 
     def prune(self, dry_run: bool = False) -> None:
@@ -93,6 +93,10 @@ class Pipeline(ABC):
 
     @abstractmethod
     def _parse(self, values: Mapping[str, Any]) -> Any: ...
+
+    @abstractmethod
+    def _graphs(self) -> list[Path]:
+        """The dvc.yaml files that hold its stages."""
 
     @abstractmethod
     def _link_inputs(self) -> None: ...
@@ -167,11 +171,8 @@ class BuiltInPipeline(Pipeline):
         self.name, self.prepared = name, Path("data/recipes", name, "prepared.safetensors")
         super().__init__(Path("recipes", name), self.prepared.parent, layout.work() / name)
 
-    def stages(self) -> dict[str, list[str]]:
-        if not self.graph_file.exists():  # only on first use, or DVC would miss the outputs of recipes that never ran
-            with atomic(self.graph_file) as draft:
-                draft.write_text(recipe_graph(self.name), encoding="utf-8")
-        return super().stages()
+    def _graphs(self) -> list[Path]:
+        return [graph_of(self.name)]
 
     def summary(self) -> str:
         from sidmill.evaluate.summary import headline_text

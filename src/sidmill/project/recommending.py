@@ -44,7 +44,6 @@ def carry(params: Params, release: Release, interactions: pl.DataFrame | None, p
     """A recommender for `release`, continued from its parent's if that has one."""
     from sidmill.stages.recommender import fit_recommender
 
-    params = params.model_copy(update={"seed": params.recommend.keep[0]})
     trackers = layout.trackers_of(params, {"sidmill.recommends": release.name})
     return fit_recommender(release, interactions, params, layout.work(), trackers, stored(parent))
 

@@ -27,7 +27,8 @@ FILES = (
     *(f"recipes/{name}/params.yaml" for name in CLASSES),
     "requirements.lock",
 )
-_RECIPE_GRAPH = "recipe_graph.yaml"
+# The graphs that a project gets in recipes/NAME/ on first use, since DVC would miss the outputs of any that never ran.
+GRAPHS = dict.fromkeys(CLASSES, "recipe_graph.yaml") | {"recommender": "recommender_graph.yaml"}
 _WHEEL = "Wheel-Version: 1.0\nGenerator: sidmill\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 _OWN_TARGETS = "\n# For work on sidmill itself."
 _DVC_CONFIG = "[core]\n    analytics = false\n    check_update = false\n"  # not copied, as it may name a remote
@@ -66,10 +67,10 @@ def upgrade(folder: Path) -> list[str]:
         held = {name: wheel.read(name).decode() for name in wheel.namelist() if "/template/" in name or ".yaml" in name}
     old = _generated({name.partition("/template/")[2]: text for name, text in held.items() if "/template/" in name})
     new = _generated(_templates())
-    old_graph = next(text for name, text in held.items() if name.endswith(_RECIPE_GRAPH))
-    for recipe in CLASSES:
+    for recipe, file in GRAPHS.items():
         if (folder / (name := f"recipes/{recipe}/dvc.yaml")).exists():
-            old[name], new[name] = vendored(old_graph.replace("NAME", recipe)), recipe_graph(recipe, folder)
+            old_graph = next((text for path, text in held.items() if path.endswith(f"/{file}")), "")
+            old[name], new[name] = vendored(old_graph.replace("NAME", recipe)), _graph(recipe, folder)
 
     lines = [
         line for name in sorted({*old, *new}) if (line := _upgrade_file(folder, name, old.get(name), new.get(name)))
@@ -104,8 +105,15 @@ def _upgrade_file(folder: Path, name: str, old: str | None, new: str | None) -> 
     return f"kept     {name}, which you edited. Merge {name}.new into it before the next run, then delete that."
 
 
-def recipe_graph(recipe: str, project: Path = Path()) -> str:
-    text = Path(__file__).with_name(_RECIPE_GRAPH).read_text(encoding="utf-8").replace("NAME", recipe)
+def graph_of(recipe: str) -> Path:
+    """The path of one of `GRAPHS` in this project, where it is written if it is not yet."""
+    if not (path := Path("recipes", recipe, "dvc.yaml")).exists():
+        _write(path, _graph(recipe, Path()))
+    return path
+
+
+def _graph(recipe: str, project: Path) -> str:
+    text = Path(__file__).with_name(GRAPHS[recipe]).read_text(encoding="utf-8").replace("NAME", recipe)
     return vendored(text) if (project / VENDOR).is_dir() else text
 
 

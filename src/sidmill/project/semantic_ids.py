@@ -8,9 +8,10 @@ from typing import Any
 from sidmill.catalog.source import fetch
 from sidmill.engine.run import Record, Result
 from sidmill.params import Params, parse
-from sidmill.project import layout, recommending, reports
+from sidmill.project import graph, layout, recommending, reports
 from sidmill.project.champion import previous_release
 from sidmill.project.pipeline import BEST, FORMAT_VERSION, Pipeline
+from sidmill.project.scaffold import graph_of
 from sidmill.release.files import TOKENIZER, read_tokenizer, write_tokenizer
 from sidmill.release.lineage import PREFIX, Lineage, prefixes_of
 from sidmill.release.release import MODEL, load
@@ -58,6 +59,13 @@ class SemanticIdsPipeline(Pipeline):
 
     def _parse(self, values: Mapping[str, Any]) -> Params:
         return parse(values, str(self.params_file))
+
+    def _graphs(self) -> list[Path]:
+        if not self.params.recommend.keep:
+            return [layout.GRAPH]
+        if "recommender" not in self.values:  # DVC needs the heading
+            graph.set_param("recommender", "filter_seen", self.params.recommender.filter_seen)
+        return [graph_of("recommender"), layout.GRAPH]
 
     def _link_inputs(self) -> None:
         given = {"catalog": self.params.data.path, "interactions": self.params.data.interactions}
