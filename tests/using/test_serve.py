@@ -213,12 +213,12 @@ def test_large_requests_take_turns_and_small_ones_pass_them(releases, monkeypatc
     follower, entered, go_on = Follower(releases[0]), threading.Semaphore(0), threading.Event()
     encode, inside = follower.served.finder.encode, []
 
-    def held(texts, vectors):
+    def held(texts, vectors, prefixes):
         if len(vectors) > 1:
             inside.append(go_on.is_set())
             entered.release()
             go_on.wait(120)
-        return encode(texts, vectors)
+        return encode(texts, vectors, prefixes)
 
     monkeypatch.setattr(follower.served.finder, "encode", held)
     large = json.dumps({"vectors": [[0] * 8] * 2}) + " " * 2**19
