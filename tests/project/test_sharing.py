@@ -136,3 +136,9 @@ def test_a_gitignore_that_hides_the_releases_from_dvc_stops_a_promotion(inside):
     with pytest.raises(sidmill.InputError, match="would never push"):
         retrain_here()
     assert champion.champion() is None
+
+
+def test_an_input_that_is_missing_is_named_with_both_ways_on(inside):
+    Path(CATALOG).unlink()
+    with pytest.raises(sidmill.InputError, match=rf"dvc pull`, or delete {CATALOG}\.dvc"):
+        open_pipeline().stages()

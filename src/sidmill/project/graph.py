@@ -127,6 +127,10 @@ def add(folder: Path) -> None:
 def add_inputs(folder: Path) -> None:
     """Hand DVC each file and folder in `folder` that neither it nor git has yet."""
     entries = [each for each in sorted(folder.glob("[!.]*")) if each.name not in ("README.md", "linked")]
+    if lost := [each for each in entries if each.suffix == ".dvc" and not each.with_suffix("").exists()]:
+        raise InputError(
+            f"{lost[0].with_suffix('')} is missing. Run `dvc pull`, or delete {lost[0]} if it is not needed."
+        )
     entries = [each for each in entries if each.suffix != ".dvc" and not each.is_symlink()]
     with _repo() as repo:
         outputs = [Path(out.fs_path) for out in repo.index.outs]
