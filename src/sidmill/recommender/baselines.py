@@ -10,7 +10,7 @@ from sidmill.recommender.histories import Histories, spans
 
 PLACES = max(CUTOFFS)
 NEIGHBOURS = 100
-SHRINK = 50.0  # added to each item's count, so that one chance meeting of two rare items is not a perfect match
+SHRINK = 50.0  # added to each item's count, so that two rare items seen together once are not a perfect match
 DECAY = 0.5  # the weight of an item in a history, relative to the one after it
 ENTRIES_AT_ONCE = 2**22
 
