@@ -277,3 +277,15 @@ def test_a_bare_matrix_of_any_shape_is_searched_by_key(visit, matrices):
         reader.search(key)
         reader.press("Enter")
         assert reader.each(f"{MARKED} :is(code, bdi)") == [spelled(release[key]), key]
+    reader = visit(matrices[1], "#id=0")
+    assert reader.one(".more") == "Show 100 more"
+    reader.press("End", "Enter")
+    assert len(reader.each("#tree .item")) == 400
+
+
+def test_a_branch_opens_and_closes_under_a_pointer_that_does_not_move(visit, films):
+    reader = visit(films)
+    left, top, *_ = reader.box("#tree > :nth-child(6)")
+    for is_open in ("true", "false"):
+        reader.page.mouse.click(left + 40, top + 8)
+        assert reader.one(MARKED, "[e === tree.children[5], e.ariaExpanded]") == [True, is_open]

@@ -37,7 +37,13 @@ class Recorder:
         self.unread: list[ReadLosses | None] = []  # one for each step; None if it had no batches
         shown = self.is_rank_zero and run.params.runtime.progress and sys.stderr.isatty()
         self.bar = tqdm(
-            total=plan.steps, initial=state.step, bar_format=_BAR, dynamic_ncols=True, leave=False, disable=not shown
+            desc="Training",
+            total=plan.steps,
+            initial=state.step,
+            bar_format=_BAR,
+            dynamic_ncols=True,
+            leave=False,
+            disable=not shown,
         )
         self.logged_step, self.has_bar = state.step, shown
         self.latest = {name: value for record in state.history for name, value in record.metrics.items()}

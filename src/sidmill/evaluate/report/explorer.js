@@ -95,7 +95,7 @@ function showCard() {
   byId("copy").textContent = isItem(chosen) ? "Copy ID" : "Copy prefix";
 }
 
-// Show a view. The tree keeps its open branches from one view to the next.
+// Show a view. The tree keeps its open branches, and with `stayPut` its current row keeps its place on the screen.
 function show(next, stayPut = false) {
   if (next.q !== view.q) {
     search.value = next.q ?? "";
@@ -105,6 +105,7 @@ function show(next, stayPut = false) {
     results.scrollTop = 0;
   }
   view = next;
+  const top = tree.getBoundingClientRect().top;
   const codes = parseId(view.id ?? "");
   chosen = codes ? nodeAt(codes) : itemByKey.get(view.item);
   const hadFocus = [results, tree, card, byId("back")].some((part) => part.contains(document.activeElement));
@@ -118,7 +119,10 @@ function show(next, stayPut = false) {
     const row = stayPut ? currentRow() : reveal(chosen);
     row.ariaSelected = "true";
     makeCurrent(row);
-    if (!stayPut) {
+    if (stayPut) {
+      tree.scrollTop += tree.getBoundingClientRect().top - top; // the card above may have grown
+      row.scrollIntoView({ block: "nearest" });
+    } else {
       tree.scrollTop = row.offsetTop - (isItem(chosen) ? (tree.clientHeight - row.offsetHeight) / 2 : 0);
       byId("panel").scrollIntoView({ block: "nearest" });
       row.focus({ preventScroll: true });
