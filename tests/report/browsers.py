@@ -15,9 +15,9 @@ from types import SimpleNamespace
 import pytest
 
 QUIET_CHROMIUM = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-QUIET_CHROMIUM += ["--disable-component-update", "--disable-sync"]
+QUIET_CHROMIUM += ["--disable-component-update", "--disable-sync", "--disable-smooth-scrolling"]
 QUIET_FIREFOX = {"network.dns.disabled": True, "network.proxy.type": 0, "browser.startup.page": 0}
-QUIET_FIREFOX |= {"fission.autostart": False, "dom.ipc.processPrelaunch.enabled": False, "layout.frame_rate": 10}
+QUIET_FIREFOX |= {"fission.autostart": False, "dom.ipc.processPrelaunch.enabled": False, "layout.frame_rate": 4}
 KEYS = {"Tab": "\ue004", "Enter": "\ue007", "Shift": "\ue008", "Control": "\ue009", "Escape": "\ue00c", "End": "\ue010"}
 KEYS |= {"Home": "\ue011", "ArrowLeft": "\ue012", "ArrowUp": "\ue013", "ArrowRight": "\ue014", "ArrowDown": "\ue015"}
 _VISITS = count()

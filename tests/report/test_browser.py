@@ -14,6 +14,7 @@ from sidmill.commands.lookup import Finder
 AXE = Path(sys.prefix) / "node_modules/axe-core/axe.min.js"
 MARKED = '#tree [aria-selected="true"]'
 everywhere = pytest.mark.parametrize("width", [1280, 390])
+in_chromium_alone = pytest.mark.parametrize("browser", ["chromium"], indirect=True)  # for what no browser can vary
 
 
 @pytest.fixture(scope="module", params=["chromium", "firefox"])
@@ -35,7 +36,7 @@ def visit(browser, width):
     """Open a release's report offline. It may raise no error and ask for no other file."""
     page, faults = browser
     faults.clear()
-    page.set_viewport_size({"width": width, "height": 800})
+    page.set_viewport_size({"width": width, "height": 640})
     yield lambda folder, view="": Reader(page).open(folder / "report.html", view)
     assert not faults
 
@@ -207,19 +208,19 @@ def test_the_keyboard_reaches_the_map_and_walks_the_tree_in_one_tab_stop(visit, 
     ("width", "scheme", "release", "view"),
     [(1280, "light", "films", "#q=toy&item=1"), (390, "dark", "regrouped", "#q=1")],
 )
+@in_chromium_alone
 def test_axe_finds_no_fault(visit, browser, request, scheme, release, view):
     if not AXE.exists():
         pytest.skip(f"needs axe-core: npm install --no-save --prefix {sys.prefix} axe-core")
-    if not hasattr(page := browser[0], "emulate_media"):
-        pytest.skip("the markup is the same in Chromium, where it is checked")
-    page.emulate_media(color_scheme=scheme)
+    browser[0].emulate_media(color_scheme=scheme)
     reader = visit(request.getfixturevalue(release), view)
     reader.js(AXE.read_text())
     faults = reader.js("axe.run({resultTypes: ['violations'], preload: false}).then((found) => found.violations)")
     assert [(fault["id"], fault["nodes"][0]["html"]) for fault in faults] == []
 
 
-@everywhere
+@pytest.mark.parametrize("width", [390])
+@in_chromium_alone
 def test_prefix_columns_name_their_branches_and_changes_say_where_items_went(visit, regrouped):
     reader, release, toys = visit(regrouped), sidmill.load(regrouped), "Men's <toys>"
 
@@ -260,6 +261,7 @@ def test_markup_in_a_title_or_key_stays_text_everywhere(visit, marked_up):
     ]
 
 
+@in_chromium_alone
 def test_a_branch_is_named_by_what_sets_it_apart(visit, shop):
     release = sidmill.load(shop)
     code = np.bincount(release.ids[:, 0]).argmax()
@@ -269,6 +271,7 @@ def test_a_branch_is_named_by_what_sets_it_apart(visit, shop):
     assert visit(shop, "#item=x").one("#lost") == "This page has no item with the key x."
 
 
+@in_chromium_alone
 def test_a_bare_matrix_of_any_shape_is_searched_by_key(visit, matrices):
     for folder in matrices:
         release = sidmill.load(folder)

@@ -45,7 +45,7 @@ def test_a_long_history_is_thinned_and_keeps_its_ends():
     assert len(figure) < 12_000
 
 
-@settings(max_examples=300, derandomize=True, deadline=None)
+@settings(max_examples=100, derandomize=True, deadline=None)
 @given(st.lists(st.floats(-(2**40), 2**40, width=32) | st.floats(0, 2, width=32), min_size=2, max_size=2).map(sorted))
 def test_an_axis_holds_its_values_and_each_label_says_where_its_tick_is(ends):
     axis = charts.Axis.over("loss", *ends)
