@@ -5,7 +5,6 @@ import shutil
 
 import numpy as np
 import polars as pl
-import pytest
 from projects import REPOSITORY
 
 import sidmill
@@ -17,7 +16,7 @@ from sidmill.release.release import load_predictor
 
 def test_prefixes_and_the_guard_on_retiring_hold_in_a_project(clustered, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(SemanticIdsPipeline, "_trackers", lambda self, tags: [])
+    monkeypatch.setattr(layout, "trackers_of", lambda params, tags: [])
     shutil.copy(REPOSITORY / "dvc.yaml", tmp_path)
     (tmp_path / ".dvc").mkdir()
     columns = {"id": range(200), "kind": ["Hats", "Bags"] * 100, "price": np.arange(200.0), "clip": clustered(200)}
@@ -55,5 +54,5 @@ def test_prefixes_and_the_guard_on_retiring_hold_in_a_project(clustered, tmp_pat
     assert outcome.release.ids[:, 0].tolist() == [2, 0] * 100
 
     run(catalog[:100], "prepare")
-    with pytest.raises(sidmill.InputError, match=r"release\.max_retired"):
-        plan_retrain()
+    outcome = gate(plan_retrain())
+    assert (outcome.status, "50.0% retired, where release.max_retired" in outcome.message) == ("refused", True)
