@@ -12,7 +12,7 @@ extra = $(filter $(notdir $(wildcard recipes/*)),$(RECIPE))
 
 export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: help train ui tensorboard prune retrain schedule rollback sweep team deploy worker demo-retrain
+.PHONY: help train ui tensorboard prune retrain schedule rollback sweep team deploy worker demo-recommend demo-retrain
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
@@ -48,6 +48,12 @@ deploy: team ## Register train and retrain with your team's Prefect server [POOL
 
 worker: team ## Run the deployed flows on this machine [POOL=sidmill]
 	@DO_NOT_TRACK=1 exec $(python) -m prefect worker start --type process --pool "$${POOL:-sidmill}"
+
+demo-recommend: train ## Train a recommender on the demo's ratings, and ask it what to watch after three films
+	@rm -rf work/demo-recommender
+	@$(python) -m sidmill recommender fit data/release --interactions demo --out work/demo-recommender --set prepare.split=none
+	@for film in '1 Toy Story' '1214 Alien' '5618 Spirited Away'; do printf '\nAfter %s:\n' "$${film#* }"; \
+		$(python) -m sidmill recommend work/demo-recommender --history "$${film%% *}" --top 3 || exit; done
 
 demo-retrain: $(call needs,run) ## Replay ten years of the demo catalog: frozen, budgeted and from scratch
 	@exec $(python) -m sidmill project replay

@@ -3,8 +3,8 @@
     SIDMILL_DATA=FOLDER python -m benchmarks.recommender WORK [PART]... [--seeds 0 1 2]
 
 The parts are Beauty, Scientific, MovieLens, new-items and replay. WORK keeps the releases, models and scores, so the
-same command resumes. Start a new WORK after changing the code. A seed changes the IDs and every model. Times are CPU
-seconds, so set OMP_NUM_THREADS=1.
+same command resumes. Start a new WORK after changing the code. A seed changes every model, and all seeds share the
+releases. Times are CPU seconds, so set OMP_NUM_THREADS=1.
 """
 
 import argparse
@@ -41,7 +41,7 @@ from sidmill.storage import write_json
 SASREC = {"Beauty": sasrec.Settings(), "Scientific": sasrec.Settings(), "MovieLens": sasrec.Settings()}
 COLUMNS = {"recall_10": "Recall@10", "ndcg_10": "NDCG@10", "rare_recall_10": "rare Recall@10"}
 HIDDEN = 0.1
-YEARS = range(2012, 2016)  # a model learns up to the end of a year, and is tested on the next
+YEARS = range(2012, 2015)  # a model learns up to the end of a year, and is tested on the next
 WAYS = ("frozen", "carried", "fresh")
 
 
@@ -52,10 +52,8 @@ def kept(path, make):
     return json.loads(path.read_bytes())
 
 
-def release_at(path, catalog, log, seed, previous=None, **values):
-    if path.exists():
-        return sidmill.load(path)
-    return fit_values(catalog, path, log, previous, schema.overlay(values, {"seed": seed}), "params")
+def release_at(path, catalog, log, previous=None, **values):
+    return sidmill.load(path) if path.exists() else fit_values(catalog, path, log, previous, values, "params")
 
 
 def model_at(path, release, interactions, values, previous=None):
@@ -79,9 +77,9 @@ def amazon(name):
 
 
 def against_baselines(name, work, seed):
-    """The figures of each method, with and without the filter of seen items."""
+    """The figures of each method, with the filter of seen items, and for seed 0 without it too."""
     split, (catalog, log) = ("time", (None, DEMO)) if name == "MovieLens" else ("leave-one-out", amazon(name))
-    release = release_at(work / "release", catalog, log, seed, prepare={"split": split})
+    release = release_at(work.parent / "release", catalog, log, prepare={"split": split})
     interactions = log_of(log, release)
     role = roles(interactions, split)
     train, test = windows(interactions, role), cases(interactions, role, TEST, MOST_TEST_CASES)
@@ -95,7 +93,7 @@ def against_baselines(name, work, seed):
         np.savez(rival, filtered=model.rank(test, True), unfiltered=model.rank(test, False), seconds=seconds)
 
     found = {}
-    for rule, filter_seen in (("filtered", True), ("unfiltered", False)):
+    for rule, filter_seen in (("filtered", True), ("unfiltered", False))[: 1 + (seed == 0)]:
         values = {"seed": seed, "prepare": {"split": split}, "recommender": {"filter_seen": filter_seen}}
         model, seconds = model_at(work / rule, release, interactions, values)
         ranked = {
@@ -113,7 +111,7 @@ def print_against_baselines(runs):
     print("|---" * 7 + "|")
     for method, first in runs[0]["filtered"].items():
         columns = [("filtered", name) for name in COLUMNS] + [("unfiltered", "recall_10"), ("unfiltered", "ndcg_10")]
-        cells = [cell([run[rule][method][name] for run in runs]) for rule, name in columns]
+        cells = [cell([run[rule][method][name] for run in runs if rule in run]) for rule, name in columns]
         cost = statistics.mean(run["filtered"][method]["seconds"] for run in runs) if "seconds" in first else None
         print(f"| {method} | {' | '.join(cells)} | {f'{cost:.0f}' if cost else ''} |")
 
@@ -121,9 +119,8 @@ def print_against_baselines(runs):
 def new_item_trial(work, seed):
     """A model that never met a random tenth of Beauty, the releases that gain it, and the keys of that tenth."""
     vectors, source = public_vectors("Beauty"), amazon("Beauty")[1]
-    hidden, keys = np.random.default_rng(seed).random(len(vectors)) < HIDDEN, pl.Series(range(len(vectors))).cast(str)
-    old, whole, log = (work / f"{name}.parquet" for name in ("old", "whole", "log"))
-    work.mkdir(parents=True, exist_ok=True)
+    hidden, keys = np.random.default_rng(0).random(len(vectors)) < HIDDEN, pl.Series(range(len(vectors))).cast(str)
+    old, whole, log = (work.parent / f"{name}.parquet" for name in ("old", "whole", "log"))
     catalog = pl.DataFrame({"key": keys, "embedding": vectors})
     catalog.write_parquet(whole)
     catalog.filter(~hidden).write_parquet(old)
@@ -131,10 +128,10 @@ def new_item_trial(work, seed):
     used = used.filter((roles(used, "leave-one-out") == TRAIN) & ~hidden[used["item"].to_numpy()])
     used.select("user", "item").write_parquet(log)
 
-    first = release_at(work / "first", old, log, seed, prepare={"split": "none"})
+    first = release_at(work.parent / "first", old, log, prepare={"split": "none"})
     model, _ = model_at(work / "model", first, log_of(log, first), {"seed": seed, "prepare": {"split": "none"}})
-    added = add(first, whole, work / "added")
-    retrained = release_at(work / "retrained", whole, log, seed, added)
+    added = add(first, whole, work.parent / "added")
+    retrained = release_at(work.parent / "retrained", whole, log, added)
     return model, {"after `sidmill add`": added, "after a retrain": retrained}, keys.filter(hidden)
 
 
@@ -160,7 +157,7 @@ def replay(work, seed):
     """Each year's release holds the films of the next year too, with no rating yet, so every target can be hit."""
     rows, last = [], {}
     for year in YEARS:
-        folder, until, then = work / str(year), date(year, 12, 31), date(year + 1, 12, 31)
+        folder, until, then = work.parent / str(year), date(year, 12, 31), date(year + 1, 12, 31)
         folder.mkdir(parents=True, exist_ok=True)
         past, longer = folder / "past.parquet", folder / "longer.parquet"
         for path, day in ((past, until), (longer, then)):
@@ -168,10 +165,9 @@ def replay(work, seed):
         values = {"seed": seed, "prepare": {"split": "none"}}
         for ids in ("budgeted", "from scratch")[: 1 + (year != YEARS[0])]:
             parent = last[ids]["release"] if last and ids == "budgeted" else None
-            place = folder / ids.split()[-1]
-            release = release_at(
-                place / "release", None, past, seed, parent, data={"as_of": then}, prepare=values["prepare"]
-            )
+            name = ids.split()[-1]
+            place = work / f"{year}-{name}"
+            release = release_at(folder / name, None, past, parent, data={"as_of": then}, prepare=values["prepare"])
             learnt, everything = log_of(past, release), log_of(longer, release)
             models = {"fresh": model_at(place / "fresh", release, learnt, values)}
             if year == YEARS[0]:
@@ -221,6 +217,8 @@ def print_replay(runs):
 
 def cell(values):
     """The mean, and with several runs their standard deviation."""
+    if not values:
+        return ""
     return f"{statistics.mean(values):.4f}" + (f" ± {statistics.stdev(values):.4f}" if len(values) > 1 else "")
 
 
@@ -239,7 +237,8 @@ def main():
     for name in arguments.parts:
         (measure, show), runs = PARTS[name], []
         for seed in arguments.seeds:
-            work = arguments.work / f"{name.lower()}-{seed}"
+            work = arguments.work / name.lower() / str(seed)
+            work.mkdir(parents=True, exist_ok=True)
             runs.append(kept(work / "figures.json", partial(measure, work, seed)))
         print(f"\n### {name}, seeds {arguments.seeds}\n")
         show(runs)

@@ -72,8 +72,8 @@ def measure(count):
     recommender = Recommender(model)
     recommender.recommend([[0]])
     memory = f"{(psutil.Process().memory_info().rss - before) / 2**20:,.0f}"
-    finder = SimpleNamespace(release=SimpleNamespace(name="made-up"))  # no route that needs a release is asked
-    server = server_of(create_app(SimpleNamespace(served=Served(finder, recommender))))
+    release = SimpleNamespace(name="made-up", manifest={"dimensions": DIMENSIONS})  # no route that needs more is asked
+    server = server_of(create_app(SimpleNamespace(served=Served(SimpleNamespace(release=release), recommender))))
     with listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
