@@ -29,10 +29,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A folder's tests share fixtures, so they stay in one worker. The slowest folder starts first."""
+    """A folder's tests share fixtures, so they stay in one worker. But the slowest is halved, and starts first."""
     items.sort(key=lambda item: item.path.parent.name != "project")
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+        promotes = item.path.name in ("test_retrain.py", "test_sharing.py", "test_team.py")
+        item.add_marker(pytest.mark.xdist_group("promotion" if promotes else item.path.parent.name))
 
 
 @pytest.fixture(scope="session")

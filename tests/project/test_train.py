@@ -117,7 +117,7 @@ def test_another_rate_reruns_train_onwards_and_going_back_restores_the_models_th
 
 
 def test_a_failing_stage_fails_the_flow_with_its_own_message_and_is_not_retried(project, prefect):
-    pl.concat([catalog(), catalog(1)]).write_parquet(project / CATALOG)
+    pl.concat([catalog(), catalog(2)[1:].with_columns(id=pl.lit("item-0"))]).write_parquet(project / CATALOG)
     lock = project.read("dvc.lock")
     output = project.run("make", "train", status=2)
     assert re.search(r'Stage prepare failed: .*"item-0".*unique', output)
