@@ -14,6 +14,7 @@ from sidmill.release import files
 from sidmill.release.content import Content
 from sidmill.release.files import FORMAT_VERSION, Manifest, Origin
 from sidmill.release.lineage import Lineage, prefixes_of, retold
+from sidmill.release.numbers import first_numbers, next_numbers, numbers_of
 from sidmill.release.release import Release, prefix_levels, table_of
 from sidmill.storage import json_bytes
 
@@ -72,10 +73,11 @@ def build(
     elif migration is not None:
         counts["moved"] = len(migration)
         metrics["unchanged"] = 1 - len(migration) / len(ids)
+    numbers = next_numbers(lineage.parent, keys) if lineage else first_numbers(keys)
     tables = {
         "ids": table,
-        "items": assignment.items.drop("key").with_columns(
-            *code_columns(assignment.nearest, "nearest_"), error=assignment.errors
+        "items": assignment.items.drop("key", "number", strict=False).with_columns(
+            *code_columns(assignment.nearest, "nearest_"), error=assignment.errors, number=numbers
         ),
         "retired": _retired(lineage, keys) if lineage else table.clear(),
         "migration": pl.DataFrame(schema=_MIGRATION) if migration is None else migration,
@@ -112,8 +114,8 @@ def _retired(lineage: Lineage, keys: pl.Series) -> pl.DataFrame:
     key, parent = pl.col("key"), lineage.parent
     earlier = table_of(parent, "retired").filter(~key.is_in(keys.filter(lineage.returning).implode()).fill_null(False))
     earlier = earlier.with_columns(pl.when(~key.is_in(keys.filter(lineage.new).implode())).then(key))
-    leaving = table_of(parent, "ids").with_columns(table_of(parent, "items")["content"]).filter(lineage.leaving)
-    return pl.concat([earlier, leaving], how="diagonal")
+    leaving = table_of(parent, "ids").with_columns(table_of(parent, "items")["content"], numbers_of(parent))
+    return pl.concat([earlier, leaving.filter(lineage.leaving)], how="diagonal")
 
 
 def _migration(lineage: Lineage, keys: pl.Series, ids: np.ndarray) -> pl.DataFrame:

@@ -1,7 +1,7 @@
 """A release: the IDs of one catalog, and the tokenizer that gives IDs to new items."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import polars as pl
 
+from sidmill.catalog.columns import quoted
 from sidmill.errors import InputError
-from sidmill.ids.prefixes import level_columns, prefix_codes
+from sidmill.ids.prefixes import level_columns, prefix_codes, tokens
+from sidmill.ids.tree import Tree
 from sidmill.params.data import DataParams, EncoderParams, SourceParams
 from sidmill.release.files import (
     FORMAT_VERSION,
@@ -22,6 +24,7 @@ from sidmill.release.files import (
     read_tokenizer,
     write_folder,
 )
+from sidmill.release.parsing import parse_id
 from sidmill.storage import read_json
 
 if TYPE_CHECKING:
@@ -77,6 +80,25 @@ class Release:
     def __repr__(self) -> str:
         return f"<Release {self.name}: {len(self):,} items, codebooks {self.manifest['codebook_sizes']}>"
 
+    def tokens(self, key: str | int) -> list[str]:
+        """An item's ID as tokens, such as `["<a_12>", "<b_3>", "<c_250>"]`."""
+        if key in self:
+            return tokens(self[key])
+        retired = str(key) in set(table_of(self, "retired")["key"])
+        advice = "It was retired when it left the catalog." if retired else f"Its keys are like {quoted(self.keys[0])}."
+        raise InputError(f"Release {self.name} has no item {quoted(str(key))}. {advice}")
+
+    def key(self, tokens_or_codes: str | Iterable[str | int]) -> str:
+        """The key of the item with this ID, given as text, as a list of tokens or as a list of codes."""
+        given: Any = tokens_or_codes.tolist() if hasattr(tokens_or_codes, "tolist") else tokens_or_codes
+        text = " ".join(map(str, given)) if isinstance(given, Iterable) and not isinstance(given, str) else str(given)
+        codes, levels = parse_id(text, self.manifest["codebook_sizes"]), self.ids.shape[1]
+        if len(codes) < levels:
+            raise InputError(f"{quoted(text)} is only the start of an ID. Those of this release have {levels} tokens.")
+        if len(rows := self._tree.rows(codes)):
+            return self.keys[rows[0]]
+        raise InputError(f"No item of release {self.name} has the ID {''.join(tokens(codes))}.{self._fate(codes)}")
+
     def encode(self, vectors_or_texts: Any) -> np.ndarray:
         """The nearest codes of vectors or texts: (N, levels), or (levels,) for a single one.
 
@@ -88,6 +110,18 @@ class Release:
     def save(self, path: str | Path) -> None:
         """Write the release as a new folder, whole or not at all."""
         write_folder(Path(path), self.manifest, self._files)
+
+    def _fate(self, codes: list[int]) -> str:
+        """A sentence on the item that once had this ID, or else ""."""
+        retired = table_of(self, "retired")
+        if len(keys := retired["key"].filter((codes_of(retired, len(codes)) == codes).all(1))):
+            return f" It was retired with {'its item' if keys[0] is None else f'the item {quoted(keys[0])}'}."
+        moves = table_of(self, "migration").filter(old_id="".join(tokens(codes)))
+        return f" The item {quoted(moves['key'][0])} moved from it to {moves['new_id'][0]}." if len(moves) else ""
+
+    @cached_property
+    def _tree(self) -> Tree:
+        return Tree(self.ids)
 
     @cached_property
     def _ids(self) -> pl.DataFrame:
