@@ -20,8 +20,8 @@ model:
   prefix_columns: []  # such as [market, category]: each gives a leading token
 
 train:
-  epochs: null  # null fits them to the size of the catalog
-  batch_size: 1024
+  epochs: null  # null fits them to the catalog and the codebooks
+  batch_size: null  # likewise
   lr: 0.001
 
 release:

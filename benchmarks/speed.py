@@ -91,8 +91,9 @@ def matmul_limit(width):
     """The precision in which sidmill searches here, and the best FLOP/s of bare products in it, on all cores."""
     import torch
 
-    from sidmill.hardware import in_parallel, linear
+    from sidmill.hardware import linear
     from sidmill.quantize.search import fastest_dtype
+    from sidmill.quantize.tiles import in_parallel
 
     dtype, best = fastest_dtype(torch.device("cpu")), 0.0
     keys, parts = torch.randn(LEVELS * CODES, width).to(dtype), range(16 * torch.get_num_threads())

@@ -1,9 +1,6 @@
 """Which device to use, and what it computes fastest."""
 
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
-
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -11,10 +8,6 @@ from torch.nn import functional
 from sidmill.errors import InputError
 from sidmill.params.run import RunParams
 
-Part = TypeVar("Part")
-Outcome = TypeVar("Outcome")
-
-MOST_THREADS = 8  # more would wait on Python's lock, so further cores go to each thread's own operations
 _AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
@@ -55,6 +48,11 @@ def autocast(precision: str, device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.float16 if precision == "fp16" else torch.bfloat16, precision != "fp32")
 
 
+def as_tensor(vectors: np.ndarray, device: torch.device | None = None) -> Tensor:
+    """A float32 copy of `vectors`, which may be a read-only map."""
+    return torch.from_numpy(np.array(vectors)).to(device, torch.float32)
+
+
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`rows @ weight.T + bias`, with gradients.
 
@@ -66,28 +64,3 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return functional.linear(rows, weight, bias)
     images = rows.reshape(16 if count % 16 == 0 else count, -1, 1, width).permute(0, 3, 1, 2)
     return functional.conv2d(images, weight[:, :, None, None], bias).permute(0, 2, 3, 1).reshape(count, -1)
-
-
-def in_parallel(
-    work: Callable[[Part], Outcome], parts: Sequence[Part], device: torch.device | None = None
-) -> Iterator[Outcome]:
-    """`map(work, parts)`, with a part to each of torch's CPU threads.
-
-    Torch would split every small operation among its threads, and leave numpy's to one. Threads that keep to their own
-    parts never wait for each other, which counts most on a busy machine.
-    """
-    cores = torch.get_num_threads()
-    threads = min(cores, len(parts), MOST_THREADS)
-    if threads < 2 or (device is not None and device.type != "cpu"):
-        yield from map(work, parts)
-        return
-
-    def start() -> None:
-        torch.get_num_threads()  # torch sets a thread up on first use, which would undo the next line
-        torch.set_num_threads(cores // min(cores, MOST_THREADS))
-
-    try:
-        with ThreadPoolExecutor(threads, initializer=start) as pool:
-            yield from pool.map(work, parts)
-    finally:
-        torch.set_num_threads(cores)  # for threads that start later

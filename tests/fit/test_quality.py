@@ -11,9 +11,7 @@ from sidmill.evaluate import quality
 from sidmill.ids.prefixes import usage
 
 
-@pytest.mark.parametrize("dense_up_to", [0, 4096])
-def test_explained_variance_is_that_of_least_squares(clustered, monkeypatch, dense_up_to):
-    monkeypatch.setattr(quality, "DENSE_UP_TO", dense_up_to)
+def test_explained_variance_is_that_of_least_squares(clustered):
     vectors = clustered() + 50
     codes = np.abs(vectors[:, :3] * 3 - 150).astype(int) * 2  # odd codes are unused
     design = np.hstack([np.eye(column.max() + 1)[column] for column in codes.T])
@@ -31,6 +29,15 @@ def test_neighbour_recall_is_that_of_ranking_every_item(clustered):
         others = np.delete(shared, row)
         found += [np.clip((100 - (others > shared[n]).sum()) / (others == shared[n]).sum(), 0, 1) for n in neighbours]
     assert quality.neighbour_recall(vectors, codes) == pytest.approx(np.mean(found))
+
+
+def test_the_neighbours_of_a_large_search_are_those_of_brute_force(clustered, monkeypatch):
+    monkeypatch.setattr(quality, "LARGE_SEARCH", 0)
+    monkeypatch.setattr(quality, "BLOCK", 256)
+    vectors, queries = clustered(2000, 64), np.arange(0, 2000, 10)
+    expected = np.argsort(cdist(vectors[queries], vectors, "cosine"))[:, 1:11]
+    found = quality.neighbour_pairs(vectors, queries)[1].reshape(-1, 10)
+    np.testing.assert_array_equal(np.sort(found), np.sort(expected))
 
 
 def test_usage_counts_collisions_codes_and_perplexity():

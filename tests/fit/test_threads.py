@@ -8,9 +8,9 @@ import torch
 
 import sidmill
 from sidmill.evaluate import quality
-from sidmill.hardware import in_parallel
 from sidmill.ids import unique
-from sidmill.quantize import nearest
+from sidmill.quantize import tiles
+from sidmill.quantize.tiles import in_parallel
 from sidmill.release.release import tokenizer_of
 
 
@@ -36,8 +36,8 @@ def test_parts_run_side_by_side_and_come_back_in_order(threads):
 def test_codes_ids_and_scores_do_not_depend_on_the_threads(threads, clustered, monkeypatch):
     vectors = np.repeat(clustered(1000), 2, 0)
     model = {"kind": "rqkmeans", "codebook_sizes": [16] * 3}
-    tokenizer = tokenizer_of(sidmill.fit(vectors, model=model, train={"epochs": 2}))
-    monkeypatch.setattr(nearest, "TILE_FLOATS", 1)
+    tokenizer = tokenizer_of(sidmill.fit(vectors, model=model, train={"epochs": 2})).to("cpu")
+    monkeypatch.setattr(tiles, "TILE_FLOATS", 1)
     monkeypatch.setattr(quality, "STRETCH", 2048)
     monkeypatch.setattr(unique, "MATCH_FLOATS", 4096)
     found = []

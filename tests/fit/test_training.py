@@ -200,7 +200,8 @@ def test_batch_norm_folds_into_the_linear_layers():
     mlp, rows = Mlp([5, 7, 3], 0, True), torch.randn(40, 5)
     mlp(rows * 3 + 1)
     (first, first_bias), (second, second_bias) = mlp.eval().folded()
-    torch.testing.assert_close((rows @ first.T + first_bias).relu() @ second.T + second_bias, mlp(rows))
+    found = (rows.numpy() @ first.T + first_bias).clip(min=0) @ second.T + second_bias
+    torch.testing.assert_close(torch.from_numpy(found), mlp(rows))
 
 
 @pytest.mark.parametrize(

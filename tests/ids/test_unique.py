@@ -16,9 +16,14 @@ from sidmill.ids.unique import check_capacity, make_unique
 from sidmill.quantize.tokenizer import Tokenizer
 
 
+def plain(*codebooks):
+    codebooks = [np.asarray(each, "f4") for each in codebooks]
+    return Tokenizer(np.zeros(codebooks[0].shape[1], "f4"), np.ones((), "f4"), codebooks)
+
+
 def tokenizer_with(sizes, width=4):
     torch.manual_seed(0)
-    return Tokenizer(torch.zeros(width), torch.tensor(1.0), [torch.randn(size, width) for size in sizes])
+    return plain(*(torch.randn(size, width).numpy() for size in sizes))
 
 
 def assigned(tokenizer, vectors, taken=None):
@@ -56,14 +61,12 @@ def test_last_codes_are_shared_out_at_the_least_total_error():
 
 def test_choosing_in_turn_gives_a_code_to_the_item_with_most_to_lose(monkeypatch):
     monkeypatch.setattr(unique, "MATCH_ITEMS", 0)
-    line = Tokenizer(torch.zeros(1), torch.tensor(1.0), [torch.tensor([[0.0], [1.0], [5.0]])])
+    line = plain([[0], [1], [5]])
     assert assigned(line, np.array([[0.4], [5.0], [-0.1]], "f4")).tolist() == [[1], [2], [0]]
 
 
 def test_an_overfull_prefix_sheds_the_items_nearest_to_the_next_one():
-    tokenizer = Tokenizer(
-        torch.zeros(1), torch.tensor(1.0), [torch.tensor([[0.0], [10.0]]), torch.tensor([[-1.0], [1.0]])]
-    )
+    tokenizer = plain([[0], [10]], [[-1], [1]])
     vectors = np.array([[4.0], [-1.0], [0.9]], "f4")
     assert assigned(tokenizer, vectors).tolist() == [[1, 0], [0, 0], [0, 1]]
 

@@ -7,8 +7,8 @@ import polars as pl
 import pytest
 
 import sidmill
-from sidmill.commands.lookup import parse_id
 from sidmill.errors import InputError
+from sidmill.release.parsing import parse_id
 
 
 @pytest.fixture

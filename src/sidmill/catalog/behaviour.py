@@ -6,13 +6,19 @@ of its kin: the much-used items with the most similar content.
 """
 
 from collections.abc import Callable
+from functools import reduce
+from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
-from scipy import sparse
 
 from sidmill.catalog.hashes import signatures
 from sidmill.catalog.vectors import allocate
+from sidmill.quantize.tiles import tiles
+
+if TYPE_CHECKING:
+    import torch
+    from scipy import sparse
 
 WINDOW = 5  # two interactions of one user count as together if they are at most this far apart
 SIGNATURE_WEIGHT = 3.0  # how much it matters which items are used with an item, beside what those items are like
@@ -21,7 +27,13 @@ MUCH_USED = 4096  # the most items among which kin are sought
 _BLOCK_FLOATS = 2**21
 
 
-def blend(vectors: np.ndarray, key_hashes: np.ndarray, interactions: pl.DataFrame, weight: float) -> np.ndarray:
+def blend(
+    vectors: np.ndarray,
+    key_hashes: np.ndarray,
+    interactions: pl.DataFrame,
+    weight: float,
+    device: "torch.device | None" = None,
+) -> np.ndarray:
     """Turn each vector, about the catalog's mean, towards the items one and two steps from it in people's histories."""
     used, links = _links(interactions, len(vectors))
     if not len(used):
@@ -58,7 +70,9 @@ def blend(vectors: np.ndarray, key_hashes: np.ndarray, interactions: pl.DataFram
     content, behaviour = vectors[pool] - mean, blended[pool]
     for start in range(0, len(unused), size):
         rows = unused[start : start + size]
-        blended[rows] = towards_kin(vectors[rows], mean, kin_of(vectors[rows] - mean, content), behaviour, weight)
+        blended[rows] = towards_kin(
+            vectors[rows], mean, kin_of(vectors[rows] - mean, content, device), behaviour, weight
+        )
     return blended
 
 
@@ -67,22 +81,26 @@ def much_used(uses: np.ndarray, order: np.ndarray) -> np.ndarray:
     return order[np.argsort(-uses[order], kind="stable")[: min(-(-np.count_nonzero(uses) // 2), MUCH_USED)]]
 
 
-def kin_of(content: np.ndarray, pool: np.ndarray) -> np.ndarray:
-    """For each centred vector, the `KIN` rows of `pool` that are nearest by cosine."""
+def kin_of(content: np.ndarray, pool: np.ndarray, device: "torch.device | None" = None) -> np.ndarray:
+    """For each centred vector, the `KIN` rows of `pool` that are nearest by cosine. With no `device`, by numpy."""
+    queries, corpus = (_unit(each.astype(np.float32)) for each in (content, pool))
+    if device is None:
+        count = min(KIN, len(pool))
+        parts = tiles(len(queries), len(pool))
+        return np.concatenate([np.argpartition(queries[part] @ corpus.T, -count)[:, -count:] for part in parts])
     import torch
 
     from sidmill.quantize.neighbours import closest
 
-    queries, corpus = (torch.from_numpy(_unit(each.astype(np.float32))) for each in (content, pool))
-    return closest(queries, corpus, KIN, torch.full((len(queries),), -1))[1].numpy()
+    outside = torch.full((len(queries),), -1, device=device)
+    found = closest(torch.from_numpy(queries).to(device), torch.from_numpy(corpus).to(device), KIN, outside)[1]
+    return found.cpu().numpy()
 
 
 def towards_kin(vectors: np.ndarray, mean: np.ndarray, kin: np.ndarray, pool: np.ndarray, weight: float) -> np.ndarray:
     """Turn each vector towards its `kin`, which are rows of the blended vectors `pool`."""
-    chosen = sparse.csr_array(
-        (np.ones(kin.size, np.float32), kin.ravel(), np.arange(len(kin) + 1) * kin.shape[1]), (len(kin), len(pool))
-    )
-    return _turned(vectors, mean, chosen @ _unit(pool - mean), weight)
+    directions = _unit(pool - mean)
+    return _turned(vectors, mean, reduce(np.add, (directions[column] for column in kin.T)), weight)
 
 
 def _turned(vectors: np.ndarray, mean: np.ndarray, pull: np.ndarray, weight: float) -> np.ndarray:
@@ -98,8 +116,10 @@ def root_weights(interactions: pl.DataFrame) -> np.ndarray:
     return np.sqrt(weights / weights.mean(), dtype=np.float32)
 
 
-def _links(interactions: pl.DataFrame, count: int) -> tuple[np.ndarray, sparse.csr_array]:
+def _links(interactions: pl.DataFrame, count: int) -> tuple[np.ndarray, "sparse.csr_array"]:
     """The items that were used with another, and among those, each one's share of each other. Rows sum to 1."""
+    from scipy import sparse
+
     users, items = interactions["user"].to_numpy(), interactions["item"].to_numpy()
     links, roots = sparse.csr_array((count, count), dtype=np.float32), root_weights(interactions)
     for gap in range(1, WINDOW + 1):

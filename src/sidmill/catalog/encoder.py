@@ -16,8 +16,9 @@ import torch
 from safetensors import SafetensorError
 
 from sidmill.errors import InputError
-from sidmill.hardware import fast_at_bfloat16, in_parallel
+from sidmill.hardware import fast_at_bfloat16
 from sidmill.params.data import EncoderParams
+from sidmill.quantize.tiles import in_parallel
 
 CPU_BATCH_TOKENS = 256
 GPU_BATCH_TOKENS = 16_384

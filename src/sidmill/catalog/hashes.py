@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 import polars as pl
 
-_BLOCK_FLOATS = 2**18
+from sidmill.quantize.tiles import in_parallel, tiles
 
 
 def _mixed(numbers: np.ndarray) -> np.ndarray:
@@ -37,9 +37,11 @@ def shuffled(keys: pl.Series, seed: int = 0) -> np.ndarray:
 def vector_hashes(vectors: np.ndarray) -> np.ndarray:
     """A uint64 for each row, the same for equal values in float16 and in float32."""
     factors = _mixed(np.arange(1, vectors.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
-    size = max(_BLOCK_FLOATS // vectors.shape[1], 1)
-    blocks = (np.ascontiguousarray(vectors[start : start + size], np.float32) for start in range(0, len(vectors), size))
-    return np.concatenate([np.einsum("nd,d->n", block.view(np.uint32), factors) for block in blocks])
+
+    def hashed(part: slice) -> np.ndarray:
+        return np.einsum("nd,d->n", np.ascontiguousarray(vectors[part], np.float32).view(np.uint32), factors)
+
+    return np.concatenate(list(in_parallel(hashed, tiles(*vectors.shape))))
 
 
 def signatures(hashes: np.ndarray, width: int) -> np.ndarray:

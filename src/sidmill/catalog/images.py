@@ -58,7 +58,7 @@ def embed_images(
     def encode(rows: np.ndarray, advance: Callable[[int], object]) -> np.ndarray:
         import torch
 
-        from sidmill.hardware import in_parallel
+        from sidmill.quantize.tiles import in_parallel
 
         forward = _load(params.image_name, source, None if Path(source).is_dir() else revision, device)
         # Every batch has one shape, so that an image's vector does not depend on the others.

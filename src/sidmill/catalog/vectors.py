@@ -246,6 +246,8 @@ def _copied(matrix: Any, convert: Callable[[Any], np.ndarray]) -> np.ndarray:
 
 
 def _first_not_finite(block: np.ndarray) -> int | None:
+    if block.dtype != np.float16 and max(abs(block.max(initial=0)), abs(block.min(initial=0))) <= limits.MAX_VALUE:
+        return None
     # NaN and infinity have every exponent bit set. numpy's own test takes float16 values one at a time.
     finite = (block.view(np.uint16) & 0x7C00) != 0x7C00 if block.dtype == np.float16 else abs(block) <= limits.MAX_VALUE
     return None if finite.all() else int(finite.all(axis=1).argmin())

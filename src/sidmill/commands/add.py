@@ -16,6 +16,7 @@ from sidmill.commands.fit import given_params
 from sidmill.errors import InputError
 from sidmill.evaluate.report import with_report
 from sidmill.ids.prefixes import NONE, groups
+from sidmill.ids.unique import make_unique
 from sidmill.params import Params, overlay, parse
 from sidmill.release.builder import Assignment, build
 from sidmill.release.content import among_kin, stored_content
@@ -93,10 +94,10 @@ def _keys(given: Iterable[str | int]) -> list[str]:
 
 
 def _next(parent: Release, catalog: Catalog | None, retire: list[str], reassign: list[str], params: Params) -> Release:
-    from sidmill.ids.unique import make_unique
-
     old = table_of(parent, "items").with_columns(table_of(parent, "ids")["key"])
-    given, vectors = _changes(parent, old, catalog, retire) if catalog else (old.clear(), None)
+    if "text_hash" not in old.columns:  # the first releases have none
+        old = old.with_columns(text_hash=pl.lit(None, pl.UInt64))
+    given, vectors = _changes(parent, old, catalog, retire, params) if catalog else (old.clear(), None)
     _check_named(parent, given["key"], retire, reassign)
     # An edited item stays in its place, and new ones come last.
     everyone = pl.concat([old, given], how="diagonal_relaxed").with_row_index("row")
@@ -113,10 +114,12 @@ def _next(parent: Release, catalog: Catalog | None, retire: list[str], reassign:
     nearest, errors = codes_of(old, levels, "nearest_")[stored_row], old["error"].to_numpy()[stored_row]
     fresh = np.flatnonzero(items["row"] >= len(parent))
     vectors = np.empty((0, tokenizer.dimensions), np.float32) if vectors is None else vectors
+    if not tokenizer.is_small_job(len(vectors)):
+        tokenizer = tokenizer.to(_device(params))
     content = stored_content(parent)
-    blended = among_kin(parent, content, vectors) if len(vectors) else vectors
+    blended = among_kin(parent, content, vectors, tokenizer.device) if len(vectors) else vectors
     if content:
-        content = content.extended(vectors).take(items["row"].to_numpy(), rows_in(old["key"], items))
+        content = content.extended(vectors, tokenizer.device).take(items["row"].to_numpy(), rows_in(old["key"], items))
     vectors = blended[items["row"].to_numpy()[fresh] - len(parent)]
     items = items.select("key", pl.exclude("key", "row", "error", "^nearest_.$"))
     nearest[:, :top], nearest[fresh, top:] = prefixes_of(items, parent)[0], tokenizer.encode(vectors)
@@ -126,7 +129,7 @@ def _next(parent: Release, catalog: Catalog | None, retire: list[str], reassign:
     # An item that is to move and was not given is placed by what its nearest codes decode to.
     unseen = np.setdiff1d(np.flatnonzero(lineage.forced), fresh)
     rows, ids = np.concatenate([fresh, unseen]), lineage.old.copy()
-    placed = np.concatenate([vectors, tokenizer.decode(nearest[unseen]).numpy()]) if len(unseen) else vectors
+    placed = np.concatenate([vectors, tokenizer.decode(nearest[unseen])]) if len(unseen) else vectors
     order = shuffled(items["key"].gather(rows))
     order = order[(lineage.new | lineage.forced)[rows[order]]]
     ids[rows[order]] = make_unique(tokenizer, placed, order, nearest[rows[order]], lineage.reserved)
@@ -140,7 +143,7 @@ def _next(parent: Release, catalog: Catalog | None, retire: list[str], reassign:
 
 
 def _changes(
-    parent: Release, old: pl.DataFrame, catalog: Catalog, retire: list[str]
+    parent: Release, old: pl.DataFrame, catalog: Catalog, retire: list[str], params: Params
 ) -> tuple[pl.DataFrame, np.ndarray | None]:
     """The items of `catalog` that are new or edited, and their vectors."""
     given = item_table(catalog)
@@ -169,7 +172,14 @@ def _changes(
     if catalog.vectors is not None and comparable and known.any():
         lineage = Lineage.of(parent, given, catalog.positional)
         check_same_items(lineage, given, catalog.vectors, catalog.positional, catalog.name)
-    return given[rows], embed_for(parent, catalog.take(rows), user_cache("embeddings"))
+    device = "cpu" if catalog.vectors is not None else _device(params)
+    return given[rows], embed_for(parent, catalog.take(rows), user_cache("embeddings"), device)
+
+
+def _device(params: Params) -> str:
+    from sidmill.hardware import local_device  # imports torch, which a few vectors do not need
+
+    return str(local_device(params))
 
 
 def _check_named(parent: Release, given: pl.Series, retire: list[str], reassign: list[str]) -> None:

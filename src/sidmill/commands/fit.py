@@ -11,6 +11,7 @@ from sidmill import params as schema
 from sidmill.catalog.items import Catalog
 from sidmill.engine.tracker import Tracker
 from sidmill.errors import InputError
+from sidmill.ids.unique import check_capacity
 from sidmill.release.files import MANIFEST, check_out, check_vacant
 from sidmill.release.release import Release, load
 from sidmill.stages.identity import changed_since, has_params
@@ -82,11 +83,12 @@ def fit_values(
 
 
 def _fit(params: schema.Params, catalog: Catalog, log_table: Any, parent: Release | None, out: Path | None) -> Release:
-    from sidmill.ids.unique import check_capacity  # imports torch, which takes seconds, so other faults come first
+    from sidmill.hardware import local_device  # imports torch, which takes seconds, so other faults come first
     from sidmill.tracking.tensorboard import TensorBoardTracker
 
     if not catalog.prefixes:
         check_capacity(len(catalog), params.model.codebook_sizes)
+    local_device(params)  # one that is missing is refused before any work
     prepared = prepare(params, catalog, parent, log_table)
     if out is None:
         if params.runtime.launcher == "torchrun":
@@ -119,4 +121,4 @@ def fit_prepared(
     lineage = lineage_of(params, prepared, parent) if parent else None
     trained = train(params, prepared, work, lineage, trackers)
     release = assign(params, prepared, trained.tokenizers[params.release.select], lineage)
-    return evaluate(prepared, release, trained.result.history)
+    return evaluate(params, prepared, release, trained.result.history)

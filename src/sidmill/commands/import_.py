@@ -70,7 +70,7 @@ def import_checkpoint(
     origin["inputs"] = origin["inputs"] | inputs
     migration = _migration(items["key"], wanted, published, ids)
     assignment = Assignment(items, ids, nearest, errors, Content.of(prepared.content, prepared.order))
-    release = evaluate(prepared, build(tokenizer, assignment, origin, migration=migration))
+    release = evaluate(params, prepared, build(tokenizer, assignment, origin, migration=migration))
     release.save(out)
     return release
 

@@ -1,6 +1,5 @@
-"""Questions to a release, for `sidmill lookup` and `sidmill serve`. Only text and vectors need torch."""
+"""Questions to a release, for `sidmill lookup` and `sidmill serve`. Only text needs torch."""
 
-import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -14,14 +13,13 @@ from sidmill.catalog.text import clean
 from sidmill.catalog.vectors import checked
 from sidmill.errors import InputError
 from sidmill.evaluate.summary import printable
-from sidmill.ids.prefixes import LETTERS, tokens
+from sidmill.ids.prefixes import tokens
 from sidmill.ids.tree import Tree
+from sidmill.release.content import content_from_ids, stored_content
+from sidmill.release.parsing import parse_id
 from sidmill.release.release import Release, codes_for, embed_for, file_of, prefix_levels, table_of, tokenizer_of
 
-MAX_ID_CHARACTERS = 1024
 MAX_TEXT_CHARACTERS = 100_000
-
-_TOKEN = re.compile(r"(?:s_)?(?:([a-z])_)?([0-9]{1,9})")
 
 
 class NotFound(InputError):
@@ -67,8 +65,6 @@ class Finder:
 
     def near(self, text: str, limit: int) -> dict[str, Any]:
         """The codes of `text`, and the items whose content is most like its own."""
-        from sidmill.release.content import content_from_ids, stored_content
-
         vector, tokenizer = self._embedded([text]), tokenizer_of(self.release)
         similarity = (stored_content(self.release) or content_from_ids(self.release)).products(vector[0])
         matches = [
@@ -125,21 +121,6 @@ class Finder:
     @cached_property
     def _retired(self) -> pl.Series:
         return table_of(self.release, "retired")["key"]
-
-
-def parse_id(text: str, sizes: Sequence[int]) -> list[int]:
-    """The codes of an ID or prefix, given as tokens, as OpenOneRec's text, as a JSON list or as bare numbers."""
-    bare = re.sub(r"<\|sid_(begin|end)\|>", " ", text[:MAX_ID_CHARACTERS])
-    found = [_TOKEN.fullmatch(word) for word in re.findall(r"""[^\s<>,"'\[\]()]+""", re.sub(r"(?<=\d)-", " ", bare))]
-    matches = [match for match in found if match]
-    if not found or len(matches) < len(found) or len(text) > MAX_ID_CHARACTERS:
-        raise InputError(f'{quoted(text)} is not an ID or the start of one. Write it as "<a_12><b_3>" or as "12,3".')
-    if len(matches) > len(sizes):
-        raise InputError(f"{quoted(text)} has {len(matches)} tokens, but the IDs of this release have {len(sizes)}.")
-    for number, (match, letter, size) in enumerate(zip(matches, LETTERS, sizes, strict=False), 1):
-        if match[1] not in (None, letter) or int(match[2]) >= size:
-            raise InputError(f"{quoted(text)}: token {number} must be one of <{letter}_0> to <{letter}_{size - 1}>.")
-    return [int(match[2]) for match in matches]
 
 
 def describe(answer: Mapping[str, Any]) -> str:

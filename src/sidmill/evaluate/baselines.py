@@ -12,8 +12,8 @@ from scipy import sparse
 from torch.nn import functional
 
 from sidmill.evaluate.quality import CANDIDATES, neighbour_pairs, next_pairs, prefix_recall
+from sidmill.hardware import as_tensor
 from sidmill.quantize.kmeans import kmeans
-from sidmill.quantize.tokenizer import as_tensor
 
 ITEMS = 16_384
 QUERIES = 2000

@@ -1,6 +1,5 @@
 """How well IDs describe their items, judged from the IDs alone so that every tokenizer is judged alike."""
 
-import warnings
 from functools import reduce
 from typing import Any
 
@@ -11,26 +10,29 @@ from scipy import sparse
 from torch import Tensor
 from torch.nn import functional
 
-from sidmill.hardware import in_parallel, linear
+from sidmill.hardware import as_tensor, linear
 from sidmill.ids.prefixes import groups, usage
-from sidmill.quantize.nearest import tiles
 from sidmill.quantize.neighbours import top
-from sidmill.quantize.tokenizer import as_tensor
+from sidmill.quantize.tiles import in_parallel, tiles
 
 NEIGHBOURS = 10
 CANDIDATES = 100
 QUERIES = 4000
 FEWEST_QUERIES = 256
 COMPARISONS = 4 * 10**8  # past this, the search for neighbours takes fewer queries
-STRETCH = 2**16  # items that one thread takes at a time
-DENSE_UP_TO = 4096  # codes over all levels
+STRETCH = 2**17  # items that one thread takes at a time
+BLOCK = 2048
+LARGE_SEARCH = 2**27  # comparisons from which `Search` repays the time that it takes to load
+CPU = torch.device("cpu")
 
 
-def score(vectors: np.ndarray, codes: np.ndarray, interactions: pl.DataFrame | None = None) -> dict[str, Any]:
+def score(
+    vectors: np.ndarray, codes: np.ndarray, interactions: pl.DataFrame | None = None, device: torch.device = CPU
+) -> dict[str, Any]:
     """Every figure for `codes`, which are integers from 0, one row per vector."""
     figures = usage(codes)
     figures["explained_variance"] = round(explained_variance(vectors, codes), 4)
-    figures["neighbour_recall"] = round(neighbour_recall(vectors, codes), 4)
+    figures["neighbour_recall"] = round(neighbour_recall(vectors, codes, device=device), 4)
     if interactions is not None and (recall := next_item_recall(interactions, codes)) is not None:
         figures["next_item_recall"] = round(recall, 4)
     return figures
@@ -66,54 +68,62 @@ def explained_variance(vectors: np.ndarray, codes: np.ndarray) -> float:
 
 def _best_fit(gram: sparse.csr_array, counts: Tensor, moments: Tensor) -> float:
     """The sum of squares that a least-squares fit explains, by conjugate gradients on the normal equations."""
-    if gram.shape[0] <= DENSE_UP_TO:
-        matrix = torch.from_numpy(gram.toarray()).double()
-    else:
-        with warnings.catch_warnings(action="ignore"):  # torch calls its sparse tensors beta
-            matrix = torch.sparse_csr_tensor(gram.indptr, gram.indices, gram.data, gram.shape, dtype=torch.float64)
-    left, direction, explained, before = moments, torch.zeros_like(moments), 0.0, 1.0
+    columns, starts = torch.from_numpy(gram.indices).long(), torch.from_numpy(gram.indptr[:-1]).long()
+    weights, counts, left = torch.from_numpy(gram.data), counts.clamp(min=1).float(), moments.float()
+    direction, explained, before = torch.zeros_like(left), 0.0, 1.0
     for _ in range(500):
-        steepest = left / counts.clamp(min=1)
-        if (size := float((left * steepest).sum())) <= 1e-7 * explained:
+        steepest = left / counts
+        if (size := float((left * steepest).sum())) <= 2e-6 * explained:
             break
-        direction = steepest + direction * (size / before)
-        bent = matrix @ direction
+        direction = steepest.add_(direction, alpha=size / before)
+        bent = functional.embedding_bag(columns, direction, starts, mode="sum", per_sample_weights=weights)
         step = size / float((direction * bent).sum())
-        left, explained, before = left - step * bent, explained + step * size, size
+        explained, before = explained + step * size, size
+        left.sub_(bent, alpha=step)
     return explained
 
 
-def neighbour_recall(vectors: np.ndarray, codes: np.ndarray, queries: np.ndarray | None = None) -> float:
+def neighbour_recall(
+    vectors: np.ndarray, codes: np.ndarray, queries: np.ndarray | None = None, device: torch.device = CPU
+) -> float:
     """The share of an item's 10 nearest neighbours, by cosine, among the 100 items with the most similar IDs."""
     if len(vectors) < 2:
         return 1.0
     if queries is None:
         count = int(np.clip(COMPARISONS // len(vectors), FEWEST_QUERIES, QUERIES))
         queries = np.random.default_rng(0).permutation(len(vectors))[:count]
-    return prefix_recall(codes, *neighbour_pairs(vectors, queries))
+    return prefix_recall(codes, *neighbour_pairs(vectors, queries, device))
 
 
-def neighbour_pairs(vectors: np.ndarray, queries: np.ndarray) -> np.ndarray:
+def neighbour_pairs(vectors: np.ndarray, queries: np.ndarray, device: torch.device = CPU) -> np.ndarray:
     """(2, pairs): the row of each of `queries`, with that of each of its nearest neighbours."""
     count = min(NEIGHBOURS, len(vectors) - 1)
-    asking = functional.normalize(as_tensor(vectors[queries]))
+    asking, search = functional.normalize(as_tensor(vectors[queries], device)), None
+    if device == CPU and len(queries) * len(vectors) >= LARGE_SEARCH:
+        from sidmill.quantize.search import Search
 
-    def search(first: int) -> tuple[Tensor, Tensor]:
+        search = Search(asking.numpy(), np.zeros(len(queries)))
+
+    def best_from(first: int) -> tuple[Tensor, Tensor]:
         """The best in one stretch of items. Once a query has some, few blocks hold anything better."""
-        scores, rows = torch.full((len(queries), count), -2.0), torch.zeros(len(queries), count, dtype=torch.int64)
-        for start in range(first, min(first + STRETCH, len(vectors)), 2048):
-            block = as_tensor(vectors[start : start + 2048])
+        scores = asking.new_full((len(queries), count), -2.0)
+        rows = torch.zeros_like(scores, dtype=torch.int64)
+        for start in range(first, min(first + STRETCH, len(vectors)), BLOCK):
+            block = as_tensor(vectors[start : start + BLOCK], device)
             block /= torch.linalg.vector_norm(block, dim=1, keepdim=True).clamp(min=1e-12)
-            cosines = linear(asking, block)
+            if search and start > first:
+                cosines = torch.from_numpy(search.scores(block.numpy(), scores[:, -1].numpy()))
+            else:
+                cosines = linear(block, asking)
             inside = np.flatnonzero((queries >= start) & (queries < start + len(block)))
-            cosines[inside, queries[inside] - start] = -torch.inf
-            better = (cosines.amax(1) > scores[:, -1]).nonzero()[:, 0]
-            values, found = top(cosines[better], count)
+            cosines[queries[inside] - start, inside] = -torch.inf
+            better = (cosines.amax(0) > scores[:, -1]).nonzero()[:, 0]
+            values, found = top(cosines.index_select(1, better).T.contiguous(), count)
             scores[better], rows[better] = _best((scores[better], rows[better]), (values, found + start))
         return scores, rows
 
-    neighbours = reduce(_best, in_parallel(search, range(0, len(vectors), STRETCH)))[1]
-    return np.stack([np.repeat(queries, count), neighbours.numpy().ravel()])
+    neighbours = reduce(_best, in_parallel(best_from, range(0, len(vectors), STRETCH), device))[1]
+    return np.stack([np.repeat(queries, count), neighbours.cpu().numpy().ravel()])
 
 
 def _best(some: tuple[Tensor, Tensor], more: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from sidmill.hardware import as_tensor
 from sidmill.ids.prefixes import NONE, PreviousIds, groups
 from sidmill.ids.unique import make_unique, rank_within
 from sidmill.quantize.neighbours import closest
-from sidmill.quantize.tokenizer import Tokenizer, as_tensor
+from sidmill.quantize.tokenizer import Tokenizer
 
 NEIGHBOURS = 10
 SAMPLE = 32_768  # items among which a candidate's neighbours are sought

@@ -8,10 +8,8 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 
 from sidmill.errors import InputError
-from sidmill.hardware import in_parallel
 from sidmill.ids.prefixes import groups
 from sidmill.quantize.tokenizer import Tokenizer
 
@@ -116,7 +114,7 @@ class _Level:
         if capacity >= len(self.code):
             return np.empty(0, np.int64)
         families = [self.family(parent) for parent in self.crowded(capacity)]
-        moved = in_parallel(lambda family: self._shed(family[0], family[1], capacity), families, self.tokenizer.device)
+        moved = self.tokenizer.each(lambda family: self._shed(family[0], family[1], capacity), families)
         return np.concatenate([np.empty(0, np.int64), *moved])
 
     def _shed(self, items: np.ndarray, taken: np.ndarray, capacity: int) -> np.ndarray:
@@ -129,7 +127,7 @@ class _Level:
             costs = self.costs(part)
             return (costs + barred).min(1) - costs[np.arange(len(part)), self.ids[part, self.level]]
 
-        regrets = list(in_parallel(regret, self.parts(items), self.tokenizer.device))
+        regrets = list(self.tokenizer.each(regret, self.parts(items)))
         # Of equals, the later item moves.
         items = items[::-1][np.argsort(np.concatenate(regrets)[::-1], kind="stable")]
         movers = items[rank_within(self.ids[items, self.level]) < -room[self.ids[items, self.level]]][::-1]
@@ -145,7 +143,7 @@ class _Level:
             for level in range(self.level + 1, self.ids.shape[1]):
                 self.ids[part, level] = self.costs(part, level).argmin(1)
 
-        list(in_parallel(descend, self.parts(moved), self.tokenizer.device))
+        list(self.tokenizer.each(descend, self.parts(moved)))
 
     def match(self, advance: Callable[[int], object]) -> None:
         """Share out the last codes inside each prefix in which two items want the same one."""
@@ -163,7 +161,7 @@ class _Level:
         parents = parents[np.argsort(self.items[parents], kind="stable")]  # like sizes take as many turns
         batch = np.cumsum(self.items[parents]) // (MATCH_FLOATS // (2 * self.size) + 1)
         batches = np.split(parents, np.flatnonzero(np.diff(batch)) + 1) if len(parents) else []
-        for done in in_parallel(lambda some: self._match(some, waiting <= MATCH_ITEMS), batches, self.tokenizer.device):
+        for done in self.tokenizer.each(lambda some: self._match(some, waiting <= MATCH_ITEMS), batches):
             advance(done)
 
     def _match(self, parents: np.ndarray, exactly: bool) -> int:
@@ -179,8 +177,23 @@ class _Level:
 
 def _at_least_cost(costs: np.ndarray, counts: np.ndarray, barred: np.ndarray) -> np.ndarray:
     """Distinct codes within each family. Each has `counts` consecutive rows of `costs`, and one row of `barred`."""
-    blocks = np.split(costs, counts.cumsum()[:-1])
-    return np.concatenate([linear_sum_assignment(own + bar)[1] for own, bar in zip(blocks, barred, strict=True)])
+    family, starts = np.repeat(np.arange(len(counts)), counts), counts.cumsum() - counts
+    costs += barred[family]
+    codes = costs.argmin(1)
+    wishes = np.sort(family * costs.shape[1] + codes)
+    for torn in np.unique(wishes[1:][wishes[1:] == wishes[:-1]] // costs.shape[1]):
+        rows = slice(starts[torn], starts[torn] + counts[torn])
+        codes[rows] = _matched(costs[rows])
+    return codes
+
+
+def _matched(costs: np.ndarray) -> np.ndarray:
+    """A code of its own for each row, at the least total cost."""
+    if (costs == costs[0]).all():  # copies of one vector are the Hungarian method's worst case
+        return np.argsort(costs[0], kind="stable")[: len(costs)]
+    from scipy.optimize import linear_sum_assignment  # takes half a second, which most small jobs are spared
+
+    return linear_sum_assignment(costs)[1]
 
 
 def _in_turn(costs: np.ndarray, counts: np.ndarray, barred: np.ndarray) -> np.ndarray:
@@ -207,7 +220,7 @@ def rank_within(labels: np.ndarray) -> np.ndarray:
 def _place(costs: np.ndarray, room: np.ndarray) -> np.ndarray:
     """Each row's cheapest code that still has room, with earlier rows served first. Uses up `room`."""
     if room.max() == 1:
-        codes = linear_sum_assignment(np.where(room > 0, costs, np.inf))[1]
+        codes = _matched(np.where(room > 0, costs, np.inf))
         room[codes] = 0
         return codes
     codes, waiting = np.empty(len(costs), np.int64), np.arange(len(costs))

@@ -82,7 +82,7 @@ class ModelParams(Section):
 
 class SemanticTrainParams(TrainParams):
     epochs: PositiveInt | None = None  # type: ignore[assignment]  # if unset, see `default_epochs`
-    batch_size: PositiveInt = 1024
+    batch_size: PositiveInt | None = None  # type: ignore[assignment]  # if unset, see `default_batch_size`
     lr: PositiveFloat = 1e-3
     clip: PositiveFloat | None = 1.0
     schedule: Literal["constant", "linear", "cosine", "milestones"] = "linear"
@@ -108,10 +108,25 @@ def codes_to_use(model: ModelParams, items: int) -> tuple[int, ...]:
     return tuple(used)
 
 
-def default_epochs(model: ModelParams, items: int) -> int:
-    """Enough epochs to show each code a fixed number of items, so that the cost does not grow with the catalog."""
-    per_code = 2000 if model.kind == "rqvae" else 750
-    return max(model.level_epochs, default=0) + min(math.ceil(per_code * max(model.codebook_sizes) / items), 100)
+def default_examples(model: ModelParams, items: int) -> int:
+    """How many items training sees in all, counting repeats. docs/method.md has a table.
+
+    Each code sees a fixed number while that is cheap. An example costs in proportion to the codes, so with more of them
+    the work stays fixed, until codes would see too few. A large catalog can afford a third of a pass more.
+    """
+    size, factor = max(model.codebook_sizes), 2 if model.kind == "rqvae" else 1
+    plenty = min((2000 if model.kind == "rqvae" else 750) * size, factor * 2**29 // size)
+    return max(plenty, factor * 24 * size, min(items // 3, 64 * size))
+
+
+def default_epochs(model: ModelParams, items: int, sampled: int) -> int:
+    return max(model.level_epochs, default=0) + min(max(round(default_examples(model, items) / sampled), 1), 100)
+
+
+def default_batch_size(model: ModelParams, sampled: int) -> int:
+    """Every step works through the whole codebooks, which a large batch repays. Gradients need many steps instead."""
+    size = max(model.codebook_sizes)
+    return max(1024, size // 2 if model.kind == "rqvae" else min(sampled // 16, max(4096, 2 * size)))
 
 
 LCREC: dict[str, Any] = {
@@ -128,6 +143,10 @@ LCREC: dict[str, Any] = {
         "neighbour_weight": 0,
         "kl_weights": [],
     },
-    "train": {"epochs": 10_000, "weight_decay": 1e-4, "warmup_epochs": 50, "eval_every_epochs": 50},
+    "train": {"epochs": 10_000, "batch_size": 1024, "weight_decay": 1e-4, "warmup_epochs": 50, "eval_every_epochs": 50},
     "checkpoint": {"keep_newest": 5, "keep_best": 5},
+}
+
+STAGED: dict[str, Any] = {
+    "model": {"codebook_sizes": [256, 256, 256, 256], "level_epochs": [0, 5, 10, 15], "reinit_every": 17},
 }

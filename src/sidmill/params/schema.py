@@ -8,14 +8,14 @@ from typing import Any, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from sidmill.params.data import DataParams, EncoderParams
-from sidmill.params.model import LCREC, SemanticParams
+from sidmill.params.model import LCREC, STAGED, SemanticParams
 from sidmill.params.reading import FORMAT_VERSION, overlay
 from sidmill.params.retriever import RecommenderParams, RetrieverParams
 from sidmill.params.section import Section
 
 log = logging.getLogger("sidmill")
 
-PRESETS = {"lcrec": LCREC}
+PRESETS = {"lcrec": LCREC, "staged": STAGED}
 
 SWEEP = {"model": {"kind": ["rqvae", "rqkmeans"], "codebook_sizes": [[64, 64, 64], [256, 256, 256]]}}
 
@@ -62,7 +62,7 @@ class RetrainParams(Section):
 
 class Params(SemanticParams):
     format_version: int = FORMAT_VERSION
-    preset: Literal["lcrec"] | None = None
+    preset: Literal["lcrec", "staged"] | None = None
     data: DataParams = DataParams()
     encoder: EncoderParams = EncoderParams()
     prepare: PrepareParams = PrepareParams()

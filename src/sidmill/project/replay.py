@@ -47,7 +47,11 @@ def replay(params: Params, folder: Path, years: Sequence[int] = YEARS) -> str:
         if not last:
             now = dict.fromkeys(WAYS, fit_prepared(params, prepared, None, folder))
         else:
-            now = {"frozen": evaluate(prepared, append(params, prepared, lineage_of(params, prepared, last["frozen"])))}
+            now = {
+                "frozen": evaluate(
+                    params, prepared, append(params, prepared, lineage_of(params, prepared, last["frozen"]))
+                )
+            }
             now["budgeted"] = fit_prepared(params, prepared, last["budgeted"], folder)
             if (years[-1] - year) % YEARS_BETWEEN_SCRATCH == 0:
                 now["from scratch"] = fit_prepared(params, prepared, None, folder)

@@ -100,7 +100,7 @@ def plan_retrain(force: bool = False) -> Plan:
         from sidmill.stages.assign import append
         from sidmill.stages.evaluate import evaluate
 
-        appended = evaluate(prepared, append(params, prepared, lineage_of(params, prepared, parent)))
+        appended = evaluate(params, prepared, append(params, prepared, lineage_of(params, prepared, parent)))
         drift = appended.metrics["drift"]
         action, reason = decide(changed, rolled_back, drift, params.retrain.max_drift, force, recommends)
     return Plan(action, reason, params, prepared.inputs, found, appended)

@@ -111,7 +111,7 @@ class SemanticIdsPipeline(Pipeline):
     def _report(self, history: Sequence[Record]) -> None:
         from sidmill.stages.evaluate import evaluate
 
-        release = evaluate(Prepared.load(layout.PREPARED), load(layout.ASSIGNED), history)
+        release = evaluate(self.params, Prepared.load(layout.PREPARED), load(layout.ASSIGNED), history)
         release.save(layout.RELEASE)
         reports.write_reports(self.reports, release, history, self._run()["best"])
 

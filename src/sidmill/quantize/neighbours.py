@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sidmill.hardware import in_parallel, linear
+from sidmill.hardware import linear
 from sidmill.quantize.kmeans import kmeans, means
-from sidmill.quantize.nearest import distance_bias, joined, tiles
+from sidmill.quantize.nearest import distance_bias
+from sidmill.quantize.tiles import in_parallel, joined, tiles
 
 EXACT_UP_TO = 20_000  # items; a larger graph is searched cell by cell
 CELL_ITEMS = 512
@@ -41,7 +42,7 @@ def closest(queries: Tensor, corpus: Tensor, count: int, own_rows: Tensor) -> tu
         scores[inside, own_rows[part][inside]] = -torch.inf
         return top(scores, count)
 
-    values, rows = joined(in_parallel(search, list(tiles(len(queries), len(corpus))), queries.device), len(queries))
+    values, rows = joined(in_parallel(search, tiles(len(queries), len(corpus)), queries.device), len(queries))
     return values, rows
 
 

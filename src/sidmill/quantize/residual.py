@@ -1,6 +1,7 @@
 """The residual quantizer while it learns: its levels, the router that chooses the first code, and Sinkhorn."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -29,16 +30,12 @@ class Level(nn.Module):
         self.register_buffer("shares", torch.full((size,), 1 / size))
         self.register_buffer("soft_shares", torch.full((size,), 1 / size))
 
-    def start(self, residuals: Tensor, iterations: int, *, first: bool, cluster_on: Tensor | None = None) -> None:
+    def start(self, residuals: Tensor, iterations: int, *, first: bool, cluster_on: Tensor | None = None) -> Tensor:
         """Set each code to the mean of a k-means cluster of `residuals`, or of their counterparts in `cluster_on`."""
         codes = kmeans(residuals if cluster_on is None else cluster_on, self.size, iterations, from_points=first)
         self.vectors.copy_(means(residuals, codes, self.size))
         self.shares.copy_(count_codes(codes, self.size).clamp(min=1) / len(codes))
-
-    def scores(self, residuals: Tensor, noise: Tensor | None = None) -> Tensor:
-        """Minus half the squared distance to each code, up to a constant per row."""
-        vectors = self.vectors + (0 if noise is None else noise)  # a copy: `update` edits them before backward runs
-        return linear(residuals, vectors, -0.5 * vectors.square().sum(1))
+        return codes
 
     def statistics(self, errors: Tensor, codes: Tensor) -> Tensor:
         """(size, width + 1): each code's summed errors and its count. Those of several batches add up."""
@@ -88,7 +85,7 @@ class Router(nn.Module):
         self.register_buffer("anchors", torch.zeros(size, width))
         self.register_buffer("error", torch.ones(()))
 
-    def start(self, codebook: Tensor, error: Tensor, learnt: tuple[Tensor, Tensor] | None = None) -> None:
+    def start(self, codebook: Tensor, error: Tensor, learnt: Sequence[Tensor] = ()) -> None:
         """Choose the nearest code, or as the router `learnt` did. `error` is the mean squared offset from a code."""
         self.anchors.copy_(codebook)
         self.error.copy_(error)
@@ -99,7 +96,7 @@ class Router(nn.Module):
         self.bias.zero_()
 
     def folded(self) -> tuple[Tensor, Tensor]:
-        """The keys and biases, in the units of `Level.scores`."""
+        """The keys and biases, in the units of `distance_bias`."""
         weight = self.weight * (self.WEIGHT_GAIN / self.SHARPNESS * (self.error / self.weight.shape[1]).sqrt())
         bias = self.bias * (self.BIAS_GAIN / self.SHARPNESS * self.error)
         return self.keys + weight, self.offsets + bias - (weight * self.anchors).sum(1)

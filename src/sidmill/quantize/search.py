@@ -1,121 +1,193 @@
-"""The exact search for codes, whose answer depends on neither the batch, the precision nor the device."""
+"""The CPU's search for large jobs: a product of bytes rules most codes out, and the rest are scored in float64.
 
-import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
+Rounding moves a product by at most |vector| × |the key's change| + |the vector's change| × |rounded key|. A code is
+ruled out only if it loses with all of that in its favour, so the answer is that of scoring every code.
 
+Importing this takes a second, and some more the first time, when Numba compiles it. As torch operations, the steps
+around the product took three times as long as the product.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import numba
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn import functional
 
-from sidmill.hardware import fast_at_bfloat16, linear
-from sidmill.quantize.nearest import highest
+from sidmill.hardware import linear
 
-TIE = 2.0**-44  # scores that differ by less than this share of their size are equal, and the first code wins
-
-warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta", module=__name__)
-
-
-def fastest_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 on a CPU that multiplies it natively, else float32."""
-    return torch.bfloat16 if device.type == "cpu" and fast_at_bfloat16(device) else torch.float32
-
-
-@dataclass(frozen=True)
-class Scorer:
-    """One level, in float64. A code's score is `vector · key`, plus one row of `table` for each earlier level.
-
-    Such a row is what taking the earlier code's vector from the vector does to the scores, so no residual is ever
-    formed. The first level's rows hold the bias too. With no earlier level, the bias is the table's only row.
-    """
-
-    keys: Tensor
-    table: Tensor
-
-    @classmethod
-    def of(cls, keys: Tensor, bias: Tensor, earlier: Sequence[Tensor] = ()) -> "Scorer":
-        keys, bias = keys.double(), bias.double()
-        rows = [-codebook.double() @ keys.T for codebook in earlier] or [torch.zeros_like(bias[None])]
-        return cls(keys, torch.cat([rows[0] + bias, *rows[1:]]))
+BYTES_FROM = 32  # dimensions; with fewer, bytes rule out too little
+MARGIN = 1.01  # on each bound, for the rounding of the bound itself
 
 
 class Search:
-    """The best codes of consecutive levels, from one matrix product.
+    """One level's float32 keys and float64 biases, ready to be searched."""
 
-    The product is in `dtype`. Every code whose score lies within the worst possible rounding error of a row's best is
-    scored again in float64.
+    def __init__(self, keys: np.ndarray, bias: np.ndarray, bits: int | None = None) -> None:
+        """Keys are rounded to `bits`, by default the most that this CPU can take. With 0, the product is in float32."""
+        self.keys, self.bias = np.ascontiguousarray(keys), bias.astype(np.float64)
+        width = keys.shape[1]
+        self.bits = (key_bits() if width >= BYTES_FROM else 0) if bits is None else bits
+        whole, (steps, lengths, changes) = _rounded(self.keys, self.bits or 8, 0)
+        self.multiply = _byte_product(whole.view(np.int8), steps) if self.bits else None
+        slopes = (width + 8) * 2.0**-24 * lengths + (changes if self.bits else 0)
+        raised = self.bias + 2.0**-21 * abs(self.bias)  # by more than adding it in float32 can lose
+        self.bounds = np.array([MARGIN * slopes, MARGIN * (lengths + changes), raised], np.float32)
+
+    def best(self, vectors: np.ndarray, tie: tuple[float, float] = (0, 0)) -> np.ndarray:
+        """Each vector's first code among those within `tie[0]` × its length + `tie[1]` of its highest score."""
+        return _best(*self._products(vectors), self.bounds, self.keys, self.bias, *map(float, tie))
+
+    def scores(self, vectors: np.ndarray, least: np.ndarray) -> np.ndarray:
+        """(N, codes), in which a score that is under its code's entry of `least` may be any number under that."""
+        return _scores(*self._products(vectors), self.bounds, self.keys, self.bias, least.astype(np.float32))
+
+    def _products(self, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The vectors, their products with the keys in steps, and each one's step, length and change."""
+        vectors = np.ascontiguousarray(vectors)
+        whole, sizes = _rounded(vectors, 8, 128)
+        if self.multiply:
+            return vectors, self.multiply(whole), sizes
+        sizes[0], sizes[2] = 1, 0
+        return vectors, linear(torch.from_numpy(vectors), torch.from_numpy(self.keys)).contiguous().numpy(), sizes
+
+
+def _byte_product(keys: np.ndarray, steps: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """From bytes that are raised by 128 to their products with `keys` × `steps`, by oneDNN's quantized linear layer.
+
+    That is twice as fast as float32 with AVX2, and four times with VNNI.
     """
-
-    def __init__(self, scorers: Sequence[Scorer], dtype: torch.dtype) -> None:
-        self.scorers, self.sizes = scorers, [len(scorer.keys) for scorer in scorers]
-        keys = torch.cat([scorer.keys for scorer in scorers])
-        self.rounded = keys.to(dtype)
-        self.keys = keys.float().split(self.sizes)
-        self.tables = [scorer.table.float() for scorer in scorers]
-        self.offsets = torch.tensor([0, *np.cumsum(self.sizes[:-1])], device=keys.device)
-        # CUDA may multiply float32 as TF32, with ten bits, if the program has asked for that.
-        roundoff = 2.0**-8 if dtype == torch.bfloat16 else 2.0**-10 if keys.is_cuda else 0.0
-        summing = (keys.shape[1] + 8) * 2.0**-24
-        lengths = keys.norm(dim=1)
-        keys_errors = (keys - self.rounded).norm(dim=1) + (roundoff * lengths if dtype == torch.float32 else 0)
-        # A score's error is at most the vector's length times the code's slope, plus its level's floor. The three
-        # roundings are of the vector, of the product, and of the key.
-        slopes = ((2 * roundoff + summing) * lengths + keys_errors) * (1 + 4 * roundoff)
-        self.slopes = slopes.float().split(self.sizes)
-        self.fine = not roundoff  # then errors are so small that the steepest slope can stand for all
-        self.longest = float(lengths.max())
-        self.largest = [max(level, 1) * float(table.abs().max()) for level, table in enumerate(self.tables)]
-
-    def __call__(self, vectors: Tensor) -> Tensor:
-        """(N, levels)."""
-        products = linear(vectors.to(self.rounded.dtype), self.rounded).float().split(self.sizes, 1)
-        lengths = torch.linalg.vector_norm(vectors, dim=1, keepdim=True)
-        codes = torch.empty(len(vectors), len(self.sizes), dtype=torch.int64, device=vectors.device)
-        for level, (product, slopes) in enumerate(zip(products, self.slopes, strict=True)):
-            added = self._added(codes[:, :level])
-            if self.fine:
-                upper = added.add_(product) if level else product + added
-            else:
-                upper = torch.addcmul(product, lengths, slopes).add_(added)  # the most that each score can be
-            codes[:, level] = best = highest(upper)
-            floor = (level + 8) * 2.0**-24 * self.largest[level]
-            slope = slopes.max() if self.fine else slopes[best, None]
-            cutoff = upper.gather(1, best[:, None]) - 2 * (lengths * slope + floor)
-            others = upper.scatter_(1, best[:, None], -torch.inf)
-            if len(close := (others.amax(1) >= cutoff[:, 0]).nonzero()[:, 0]):
-                candidates = others.index_select(0, close).scatter_(1, best[close, None], torch.inf)
-                places = _places_of_at_least(candidates, cutoff[close])
-                codes[close, level] = self._exact_best(vectors.index_select(0, close), codes[close, :level], places)
-        return codes
-
-    def scores(self, vectors: Tensor, prefixes: Tensor) -> Tensor:
-        """(N, codes) in plain float32, for the level after `prefixes`."""
-        return linear(vectors, self.keys[prefixes.shape[1]]).add_(self._added(prefixes))
-
-    def _added(self, prefixes: Tensor) -> Tensor:
-        level = prefixes.shape[1]
-        if not level:
-            return self.tables[0]
-        return functional.embedding_bag(prefixes + self.offsets[:level], self.tables[level], mode="sum")
-
-    def _exact_best(self, vectors: Tensor, prefixes: Tensor, candidates: Tensor) -> Tensor:
-        """Each row's best in float64 among its `candidates`, which are places in the flat scores."""
-        count, level = prefixes.shape
-        scorer, size, vectors = self.scorers[level], self.sizes[level], vectors.double()
-        rows, columns = candidates // size, candidates % size
-        earlier = prefixes[rows] + self.offsets[:level] if level else torch.zeros_like(rows[:, None])
-        added = scorer.table[earlier, columns[:, None]].sum(1)
-        starts = functional.pad(rows.bincount(minlength=count).cumsum(0), (1, 0))
-        pairs = torch.sparse_csr_tensor(starts, columns, added, (count, size), check_invariants=False)
-        exact = torch.sparse.sampled_addmm(pairs, vectors, scorer.keys.T).values()
-        best = exact.new_empty(count).scatter_reduce_(0, rows, exact, "amax", include_self=False)
-        best -= TIE * (torch.linalg.vector_norm(vectors, dim=1) * self.longest + self.largest[level])
-        tied = torch.where(exact >= best[rows], columns, size - 1)
-        return rows.new_empty(count).scatter_reduce_(0, rows, tied, "amin", include_self=False)
+    packed = torch.ops.onednn.qlinear_prepack(torch.from_numpy(keys), [512, keys.shape[1]])
+    weights = packed, torch.from_numpy(steps), torch.zeros(len(keys), dtype=torch.int64)
+    bias = torch.from_numpy((-128 * keys.sum(1) * steps).astype(np.float32))  # quicker than a zero point
+    plain: Any = (1.0, 0, torch.float32, "none", [], "")
+    return lambda rows: torch.ops.onednn.qlinear_pointwise(
+        torch.from_numpy(rows), 1.0, 0, *weights, bias, *plain
+    ).numpy()
 
 
-def _places_of_at_least(scores: Tensor, least: Tensor) -> Tensor:
-    if scores.is_cpu:  # numpy's comparison and scan are vectorised
-        return torch.from_numpy(np.flatnonzero(scores.numpy() >= least.numpy()))
-    return (scores >= least).flatten().nonzero()[:, 0]
+@cache
+def key_bits() -> int:
+    """The widest keys whose byte product is exact here, or 0. Without VNNI, its 16-bit sums overflow at 8 bits."""
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return 0
+    signs = np.tile([[1], [-1]], (128, 128))
+    for bits in (8, 7):
+        rows, keys = 127 * signs, (2 ** (bits - 1) - 1) * signs
+        with suppress(AttributeError, RuntimeError):  # torch may be built without oneDNN
+            found = _byte_product(keys.astype(np.int8), np.ones(len(keys), np.float32))((rows + 128).astype(np.uint8))
+            if np.array_equal(found, rows @ keys.T):
+                return bits
+    return 0
+
+
+def _compiled(function: Callable[..., Any]) -> Any:
+    options: Any = {"nogil": True, "fastmath": True, "error_model": "numpy"}
+    with suppress(RuntimeError):  # no folder is writable, so it is compiled in every process
+        return numba.njit(function, cache=True, **options)
+    return numba.njit(function, **options)
+
+
+@_compiled
+def _rounded(rows: np.ndarray, bits: int, raised: int) -> tuple[np.ndarray, np.ndarray]:
+    """Rows in whole steps, plus `raised`; and (3, N): each one's step, its length, and that of what was rounded off."""
+    whole, sizes = np.empty(rows.shape, np.uint8), np.empty((3, len(rows)), np.float32)
+    as_integers, peak = rows.view(np.int32), np.empty(1, np.int32)
+    for n in range(len(rows)):
+        most = np.int32(0x0D000000)  # the bits of 4e-31. Floats of one sign are in the order of their bits.
+        for i in range(rows.shape[1]):
+            most = max(most, np.int32(as_integers[n, i] & 0x7FFFFFFF))
+        peak[0] = most
+        step = np.float32(peak.view(np.float32)[0] / (2 ** (bits - 1) - 1))
+        inverse, length, change = np.float32(1) / step, np.float32(0), np.float32(0)
+        for i in range(rows.shape[1]):
+            scaled = rows[n, i] * inverse
+            nearest = np.rint(scaled)
+            length += scaled * scaled
+            change += (scaled - nearest) * (scaled - nearest)
+            whole[n, i] = np.int32(nearest) + raised
+        # The change gets a little more in each dimension, for the rounding of the product itself.
+        sizes[0, n], sizes[1, n] = step, step * np.sqrt(length)
+        sizes[2, n] = step * (np.sqrt(change) + 1e-4 * np.sqrt(rows.shape[1]))
+    return whole, sizes
+
+
+@_compiled
+def _raise(products: np.ndarray, sizes: np.ndarray, bounds: np.ndarray, n: int) -> int:
+    """Turn row `n` of the products into the most that each score can be, and return the place of about the highest."""
+    step, length, change = sizes[0, n], sizes[1, n], sizes[2, n]
+    for code in range(products.shape[1]):
+        products[n, code] = (
+            step * products[n, code] + length * bounds[0, code] + change * bounds[1, code] + bounds[2, code]
+        )
+    as_integers, most = products.view(np.int32), np.int32(-(2**31))
+    for code in range(products.shape[1]):  # an integer maximum is vectorised. The low bits carry the place.
+        bits = as_integers[n, code]
+        most = max(most, np.int32((bits ^ ((bits >> 31) & 0x7FFFFFFF)) & -65536 | code))
+    return most & 65535
+
+
+@_compiled
+def _score(vectors: np.ndarray, n: int, keys: np.ndarray, bias: np.ndarray, code: int) -> float:
+    total = 0.0
+    for i in range(vectors.shape[1]):
+        total += np.float64(vectors[n, i]) * np.float64(keys[code, i])
+    return total + bias[code]
+
+
+@_compiled
+def _best(
+    vectors: np.ndarray,
+    upper: np.ndarray,
+    sizes: np.ndarray,
+    bounds: np.ndarray,
+    keys: np.ndarray,
+    bias: np.ndarray,
+    tie_per_length: float,
+    tie_floor: float,
+) -> np.ndarray:
+    count = len(keys)
+    best, codes, scores = np.empty(len(vectors), np.int64), np.empty(count, np.int64), np.empty(count)
+    possible = np.zeros(-(-count // 8) * 8, np.uint8)
+    eights = possible.view(np.uint64)
+    for n in range(len(vectors)):
+        first, tie = _raise(upper, sizes, bounds, n), tie_per_length * sizes[1, n] + tie_floor
+        reached = highest = _score(vectors, n, keys, bias, first)
+        least, found = np.float32(reached - tie), 0
+        for code in range(count):
+            possible[code] = upper[n, code] >= least
+        for eight in range(len(eights)):
+            if eights[eight]:
+                for code in range(8 * eight, 8 * eight + 8):
+                    if possible[code] and upper[n, code] >= highest - tie:
+                        codes[found] = code
+                        scores[found] = reached if code == first else _score(vectors, n, keys, bias, code)
+                        highest, found = max(highest, scores[found]), found + 1
+        best[n] = first
+        for place in range(found - 1, -1, -1):
+            if scores[place] >= highest - tie:
+                best[n] = codes[place]
+    return best
+
+
+@_compiled
+def _scores(
+    vectors: np.ndarray,
+    upper: np.ndarray,
+    sizes: np.ndarray,
+    bounds: np.ndarray,
+    keys: np.ndarray,
+    bias: np.ndarray,
+    least: np.ndarray,
+) -> np.ndarray:
+    for n in range(len(vectors)):
+        _raise(upper, sizes, bounds, n)
+        possible = 0
+        for code in range(len(keys)):
+            possible += upper[n, code] >= least[code]
+        for code in range(len(keys) if possible else 0):
+            if upper[n, code] >= least[code]:
+                upper[n, code] = _score(vectors, n, keys, bias, code)
+    return upper

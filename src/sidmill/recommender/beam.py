@@ -67,14 +67,14 @@ def generate(
         table = torch.cat([choices, choices.new_zeros(1, level.codes)])  # the last row serves every only child
         rows = torch.full_like(nodes, len(asked)).index_copy_(0, asked, torch.arange(len(asked), device=device))
         parent, nodes = level.children_of(nodes)
-        scores = scores.take(parent) + table.take(rows.take(parent) * level.codes + level.code.take(nodes))
-        readers = readers.take(parent)
+        scores = scores[parent] + table[rows[parent], level.code[nodes]]
+        readers = readers[parent]
         pairs = readers * len(level.size) + nodes
         scored.append((pairs.cpu().numpy(), scores.cpu().numpy()))
         sizes = level.size
         if offered is not None:
-            sizes = torch.bincount(level.node.take(offered), minlength=len(sizes))
-            scores = scores.masked_fill(sizes.take(nodes) == 0, -torch.inf)
+            sizes = torch.bincount(level.node[offered], minlength=len(sizes))
+            scores = scores.masked_fill(sizes[nodes] == 0, -torch.inf)
         scores = scores.index_fill(0, _exhausted(seers * len(sizes) + level.node[items], sizes, pairs), -torch.inf)
         best = best_places(readers, scores, count, beam)
         kept = best[best >= 0].sort().values

@@ -14,10 +14,10 @@ import torch
 
 from sidmill.engine.rng import preserved
 from sidmill.errors import InputError
-from sidmill.hardware import in_parallel
 from sidmill.ids.prefixes import code_columns
 from sidmill.params.retriever import RecommenderParams
 from sidmill.params.section import Section
+from sidmill.quantize.tiles import in_parallel
 from sidmill.recommender.candidates import FEATURES, Sources
 from sidmill.recommender.histories import Histories
 from sidmill.recommender.network import Network

@@ -127,9 +127,9 @@ class Head(nn.Module):
             logits = logits + logits.new_full((logits.numel(),), -1e9).index_fill_(0, allowed, 0).view_as(logits)
         # Summing an item's tokens blurs them. This gives back what a token-by-token decoder gets from attention:
         # each item of the history that has this prefix votes for or against its own next code.
-        nodes = level.node.take(reading.recent)
-        voting = (reading.recent >= 0) & (level.parent.take(nodes) == parents[:, None])
-        return logits.scatter_add(1, level.code.take(nodes), self.copy(state).float() * voting).log_softmax(1)
+        nodes = level.node[reading.recent]
+        voting = (reading.recent >= 0) & (level.parent[nodes] == parents[:, None])
+        return logits.scatter_add(1, level.code[nodes], self.copy(state).float() * voting).log_softmax(1)
 
 
 class Linear(nn.Linear):

@@ -1,18 +1,22 @@
 """The compact content vectors that a release keeps: a byte for each of the leading principal components."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 from safetensors.numpy import load, save
 
 from sidmill.catalog.behaviour import kin_of, much_used, towards_kin
+from sidmill.quantize.tiles import in_parallel, product, tiles
 from sidmill.release.files import CONTENT, FORMAT_VERSION
 from sidmill.release.release import Release, file_of, tokenizer_of
 
+if TYPE_CHECKING:
+    import torch
+
 DIMENSIONS = 128
 SAMPLE = 10_000  # items from which the components are found
-_BLOCK_FLOATS = 2**21
 
 
 @dataclass(frozen=True)
@@ -31,30 +35,47 @@ class Content:
     much_used: np.ndarray  # the rows among which a new item's kin are sought; none if no behaviour was blended in
 
     @classmethod
-    def of(cls, vectors: np.ndarray, order: np.ndarray, uses: np.ndarray | None = None) -> "Content":
+    def of(
+        cls,
+        vectors: np.ndarray,
+        order: np.ndarray,
+        uses: np.ndarray | None = None,
+        device: "torch.device | None" = None,
+    ) -> "Content":
         """`order` shuffles the rows. Give `uses` if the IDs were made of vectors that are blended with behaviour."""
         empty = _empty(vectors[order[:SAMPLE]])
-        return (empty if uses is None else replace(empty, much_used=much_used(uses, order))).extended(vectors)
+        return (empty if uses is None else replace(empty, much_used=much_used(uses, order))).extended(vectors, device)
 
-    def extended(self, vectors: np.ndarray) -> "Content":
+    def extended(self, vectors: np.ndarray, device: "torch.device | None" = None) -> "Content":
         """With more items, on the same axes."""
-        size = max(_BLOCK_FLOATS // vectors.shape[1], 1)
-        return self._with_blocks(vectors[start : start + size] for start in range(0, len(vectors), size))
+        return self._with_items(len(vectors), vectors.__getitem__, device)
 
     def take(self, rows: np.ndarray, places: np.ndarray) -> "Content":
         """Only the items `rows`. `places` say where each of the first items is among those, or are -1."""
         used = places[self.much_used]
         return replace(self, vectors=self.vectors[rows], scales=self.scales[rows], much_used=used[used >= 0])
 
-    def _with_blocks(self, blocks: Iterable[np.ndarray]) -> "Content":
-        compact, scales = [self.vectors], [self.scales]
-        for block in map(self.whitened, blocks):
-            scales.append(np.maximum(abs(block).max(1) / 127, np.float32(1e-30)))
-            compact.append((block / scales[-1][:, None]).round().astype(np.int8))
-        return replace(self, vectors=np.concatenate(compact), scales=np.concatenate(scales))
+    def _with_items(
+        self, count: int, vectors: Callable[[slice], np.ndarray], device: "torch.device | None"
+    ) -> "Content":
+        known = len(self.scales)
+        compact, scales = np.empty((known + count, len(self.axes)), np.int8), np.empty(known + count, np.float32)
+        compact[:known], scales[:known] = self.vectors, self.scales
 
-    def whitened(self, vectors: np.ndarray) -> np.ndarray:
-        return (vectors.astype(np.float32) - self.centre) @ self.axes.T / self.spreads
+        def fill(part: slice) -> None:
+            block = self.whitened(vectors(part), device)
+            scales[known:][part] = np.maximum(abs(block).max(1) / 127, np.float32(1e-30))
+            block /= scales[known:][part, None]
+            compact[known:][part] = np.rint(block, out=block)
+
+        parts = tiles(count, len(self.centre), device)
+        list(in_parallel(fill, parts, device) if device else map(fill, parts))
+        return replace(self, vectors=compact, scales=scales)
+
+    def whitened(self, vectors: np.ndarray, device: "torch.device | None" = None) -> np.ndarray:
+        along = product(np.subtract(vectors, self.centre, dtype=np.float32), self.axes, device)
+        along /= self.spreads
+        return along
 
     def products(self, vector: np.ndarray) -> np.ndarray:
         """The dot product of a full vector with each item's, as far as it is kept."""
@@ -74,17 +95,19 @@ def content_from_ids(release: Release) -> Content:
     """A stand-in for a release that keeps no content: what its IDs decode to."""
     tokenizer = tokenizer_of(release)
     order = np.random.default_rng(0).permutation(len(release))[:SAMPLE]
-    blocks = (tokenizer.decode(release.ids[part]).numpy() for part in tokenizer.tiles(len(release)))
-    return _empty(tokenizer.decode(release.ids[order]).numpy())._with_blocks(blocks)
+    empty = _empty(tokenizer.decode(release.ids[order]))
+    return empty._with_items(len(release), lambda part: tokenizer.decode(release.ids[part]), None)
 
 
-def among_kin(release: Release, content: Content | None, vectors: np.ndarray) -> np.ndarray:
+def among_kin(
+    release: Release, content: Content | None, vectors: np.ndarray, device: "torch.device | None"
+) -> np.ndarray:
     """New items' vectors, turned as the blend turns those of unused items. What their kin's IDs decode to leads."""
     if not content or not len(pool := content.much_used):
         return vectors
-    kin = kin_of(content.whitened(vectors), content.vectors[pool])
+    kin = kin_of(content.whitened(vectors, device), content.vectors[pool], device)
     weight = release.manifest["params"]["prepare"]["collaborative_weight"]
-    return towards_kin(vectors, content.centre, kin, tokenizer_of(release).decode(release.ids[pool]).numpy(), weight)
+    return towards_kin(vectors, content.centre, kin, tokenizer_of(release).decode(release.ids[pool]), weight)
 
 
 def _empty(sample: np.ndarray) -> Content:

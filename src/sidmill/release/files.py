@@ -5,19 +5,18 @@ import io
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NotRequired
+from typing import Any, NotRequired
 
 import polars as pl
 from pydantic import TypeAdapter
 from safetensors import deserialize
+from safetensors.numpy import load, save
 from typing_extensions import TypedDict
 
 from sidmill.errors import InputError
 from sidmill.ids.prefixes import token_text
+from sidmill.quantize.tokenizer import Tokenizer
 from sidmill.storage import atomic, check_folder, check_format, fingerprint, json_bytes
-
-if TYPE_CHECKING:
-    from sidmill.quantize.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -154,16 +153,9 @@ def parquet_bytes(table: pl.DataFrame) -> bytes:
     return content.getvalue()
 
 
-def write_tokenizer(tokenizer: "Tokenizer") -> bytes:
-    from safetensors.torch import save
-
-    tensors = {name: tensor.cpu().clone() for name, tensor in tokenizer.tensors().items()}
-    return save(tensors, {"format_version": str(FORMAT_VERSION)})  # one key only: several come out in any order
+def write_tokenizer(tokenizer: Tokenizer) -> bytes:
+    return save(tokenizer.tensors(), {"format_version": str(FORMAT_VERSION)})  # several keys come out in any order
 
 
-def read_tokenizer(content: bytes) -> "Tokenizer":
-    from safetensors.torch import load
-
-    from sidmill.quantize.tokenizer import Tokenizer
-
+def read_tokenizer(content: bytes) -> Tokenizer:
     return Tokenizer.from_tensors(load(content))

@@ -238,7 +238,7 @@ def codes_for(tokenizer: "Tokenizer", made: Made, catalog: "Catalog", model: str
     for old, now in zip(known, found, strict=True):
         if new := now["values"][len(old["values"]) :]:
             raise InputError(f"{old['column']!r} has no value {new[0]!r} in {model}. `sidmill add` gives it a code.")
-    vectors = vectors_for(made, catalog, tokenizer.dimensions, model, device=str(tokenizer.device))
+    vectors = vectors_for(made, catalog, tokenizer.dimensions, model, device=str(tokenizer.device or "cpu"))
     return np.column_stack([*codes, tokenizer.encode(vectors)]) if codes else tokenizer.encode(vectors)
 
 
@@ -270,8 +270,10 @@ def vectors_for(
     return np.asarray(vectors)
 
 
-def embed_for(release: Release, catalog: "Catalog", cache: Path | None = None) -> np.ndarray:
-    return vectors_for(release.manifest, catalog, release.manifest["dimensions"], f"release {release.name}", cache)
+def embed_for(release: Release, catalog: "Catalog", cache: Path | None = None, device: str = "cpu") -> np.ndarray:
+    return vectors_for(
+        release.manifest, catalog, release.manifest["dimensions"], f"release {release.name}", cache, device
+    )
 
 
 def check_dimensions(release: Release, dimensions: int, source: str) -> None:

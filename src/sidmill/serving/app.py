@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from functools import partial
 from html import escape
 from importlib.metadata import version
 from itertools import islice
@@ -12,16 +13,19 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel, ConfigDict, Field, model_validator
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from sidmill.commands.lookup import Finder, NotFound
 from sidmill.errors import InputError, SidmillError
+from sidmill.release.release import tokenizer_of
 from sidmill.serving.following import Follower, Served
 from sidmill.serving.middleware import MAX_BATCH, Metrics, Middleware, failure
 
 MAX_MATCHES = 1000
 MAX_HISTORIES = 1000
+QUICK_WORK = 2**22  # multiplications, about a millisecond's: less is not worth handing to a thread
 
 Vector = Annotated[list[float], Field(fail_fast=True)]
 Keys = Annotated[list[str | int], Field(fail_fast=True)]
@@ -138,9 +142,12 @@ def create_app(follower: Follower, hosts: Collection[str] | None = None, token: 
         return JSONResponse(_finder(request).under(tokens, limit, offset))
 
     @app.post("/encode", response_model=Encodings)
-    def encode(request: Request, batch: Batch) -> JSONResponse:
+    async def encode(request: Request, batch: Batch) -> JSONResponse:
         """The nearest codes of texts or vectors. Nothing is stored: `sidmill add` gives new items IDs of their own."""
-        return JSONResponse(_finder(request).encode(batch.texts, batch.vectors, batch.prefixes))
+        finder = _finder(request)
+        answer = partial(finder.encode, batch.texts, batch.vectors, batch.prefixes)
+        quick = batch.vectors and len(batch.vectors) * tokenizer_of(finder.release).work <= QUICK_WORK
+        return JSONResponse(answer() if quick else await run_in_threadpool(answer))
 
     @app.post("/recommend", response_model=Recommendations)
     def recommend(request: Request, question: Question) -> JSONResponse:

@@ -56,7 +56,7 @@ def _assign(
             ids[order] = make_unique(tokenizer, vectors, order, nearest[order], advance=bar.update)
 
     uses = None if prepared.vectors is prepared.content else items["uses"].to_numpy()
-    errors, content = tokenizer.errors(vectors, ids), Content.of(prepared.content, order, uses)
+    errors, content = tokenizer.errors(vectors, ids), Content.of(prepared.content, order, uses, tokenizer.device)
     release = build(tokenizer, Assignment(items.drop("uses"), ids, nearest, errors, content), origin, lineage)
     parts = {"train_reconstruction": prepared.train_rows, "heldout_reconstruction": prepared.heldout_rows}
     means = {name: float(errors[rows].mean(dtype=np.float64)) for name, rows in parts.items() if len(rows)}

@@ -25,10 +25,10 @@ from sidmill.storage import atomic
 EXAMPLE = "input.json"  # among the samples: a request as `mlflow models serve` takes it
 
 
-def evaluate(prepared: Prepared, release: Release, history: Sequence[Record] = ()) -> Release:
+def evaluate(params: RunParams, prepared: Prepared, release: Release, history: Sequence[Record] = ()) -> Release:
     """The release, with the figures that judge any tokenizer and with its report."""
     judged = np.asarray(prepared.content), release.ids, prepared.interactions
-    metrics = release.metrics | score(*judged) | {"baselines": baselines(*judged)}
+    metrics = release.metrics | score(*judged, local_device(params)) | {"baselines": baselines(*judged)}
     if prepared.interactions is not None:
         metrics["interactions"] = len(prepared.interactions)
     return with_report(release, metrics, prepared.vectors, history, prepared.source)

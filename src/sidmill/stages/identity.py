@@ -60,8 +60,11 @@ def recorded(params: Params) -> dict[str, Any]:
 
 
 def has_params(release: Release, params: Params) -> bool:
-    """A param that did not exist when the release was made counts as its default."""
-    return recorded(Params.parse(release.manifest["params"], f"release {release.name}")) == recorded(params)
+    """A param that did not exist when the release was made counts as its default, and so does an earlier default."""
+    then, now = recorded(Params.parse(release.manifest["params"], f"release {release.name}")), recorded(params)
+    for values in (then, now):
+        values["train"]["batch_size"] = values["train"]["batch_size"] or 1024
+    return then == now
 
 
 def code_files(recipe: type) -> set[Path]:

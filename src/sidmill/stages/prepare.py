@@ -154,8 +154,9 @@ def prepare(
         uses = np.bincount(training["item"].to_numpy(), minlength=len(catalog))
         if weight := params.prepare.collaborative_weight:
             from sidmill.catalog.behaviour import blend
+            from sidmill.hardware import local_device
 
-            vectors = blend(content, text_hashes(catalog.keys, params.seed), training, weight)
+            vectors = blend(content, text_hashes(catalog.keys, params.seed), training, weight, local_device(params))
             log.info(
                 f"Blended in {len(training):,} interactions, on {np.count_nonzero(uses):,} items. "
                 f"Another {len(interactions) - len(training):,} are held out."

@@ -24,7 +24,9 @@ from sidmill.params.model import (
     ModelParams,
     SemanticParams,
     codes_to_use,
+    default_batch_size,
     default_epochs,
+    default_examples,
 )
 from sidmill.quantize.kmeans import EXACT_AXES_UP_TO
 from sidmill.quantize.tokenizer import Tokenizer
@@ -61,6 +63,8 @@ def train(
     rows = prepared.train_rows
     if params.model.sample_per_code:
         rows = rows[: min(params.model.sample_per_code * max(sizes), SAMPLE_FLOATS // prepared.vectors.shape[1])]
+        if not (params.train.epochs or params.train.steps):
+            rows = rows[: default_examples(params.model, len(prepared.items))]
     examples = Examples(
         prepared.vectors[rows],
         prepared.vectors[prepared.heldout_rows[: max(len(rows) // 32, 1000)]],
@@ -108,7 +112,8 @@ def _resolved(params: Params, examples: Examples, items: int) -> SemanticParams:
     elif dimensions > EXACT_AXES_UP_TO and not model.latent_size:  # such vectors get no more axes than there are rows
         model = model.model_copy(update={"latent_size": min(rows, WIDEST_DEFAULT_LATENT)})
     model = model.model_copy(update={"codebook_sizes": sizes})
-    train: dict[str, Any] = {"epochs": params.train.epochs or default_epochs(model, rows)}
+    train: dict[str, Any] = {"epochs": params.train.epochs or default_epochs(model, items, rows)}
+    train["batch_size"] = params.train.batch_size or default_batch_size(model, rows)
     as_published = params.preset == "lcrec" and model.layers and not examples.inheritance  # with its long warm-up
     if model.kind == "rqvae" and not as_published:
         # These start out right, and a full rate would only unsettle the codes: the more so, the more units they have.

@@ -64,7 +64,7 @@ def _map(release: Release, rows: np.ndarray, sizes: np.ndarray, vectors: np.ndar
     most = max(min(MAP_ITEMS, MAP_FLOATS // release.manifest["dimensions"]), len(codes))
     places = np.sort(places[_chosen(first_codes[places], np.bincount(first_codes[places]), places[:0], most)])
     some = rows[places]
-    drawn = tokenizer_of(release).decode(release.ids[some]).numpy() if vectors is None else np.asarray(vectors[some])
+    drawn = tokenizer_of(release).decode(release.ids[some]) if vectors is None else np.asarray(vectors[some])
     layout = lay_out(drawn, np.searchsorted(codes, first_codes[places]), sizes[codes])
 
     def whole(values: np.ndarray) -> Any:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from sidmill.hardware import linear
 from sidmill.quantize.kmeans import count_codes, kmeans, means, sums_by_code
-from sidmill.quantize.nearest import distance_bias, rough_nearest, tiles
+from sidmill.quantize.nearest import distance_bias, nearest
+from sidmill.quantize.tiles import tiles
 from sidmill.quantize.tokenizer import Tokenizer, repeated
 from sidmill.recipes.semantic_ids.network import FREE, Network
 from sidmill.recipes.semantic_ids.start import Sample, first_level_error
@@ -40,7 +41,7 @@ def inherit(network: Network, sample: Sample, inheritance: Inheritance) -> None:
     assert fixed is not None
     fixed.copy_(torch.from_numpy(inheritance.fixed))
     if router:
-        learnt = parent.router and (repeated(parent.router[0], first.size), repeated(parent.router[1], first.size))
+        learnt = [torch.from_numpy(repeated(each, first.size)) for each in parent.router or ()]
         router.start(first.vectors, torch.ones(()), learnt)
     budget = BUDGET_SHARE * inheritance.budget
     budget -= _start_spare_codes(network, sample, fixed, inheritance, budget)
@@ -118,9 +119,9 @@ def _codes_to_move(
     # A centre overfits its own items, so it is fitted to one half and judged on the other.
     fitted, judged = new[::2], new[1::2]
     places = means(fitted, kmeans(fitted, len(order), 10), len(order))
-    nearest = rough_nearest(judged, places)
-    relief = errors[~old][1::2] - (judged - places[nearest]).square().sum(1)
-    gains, best = (2 * sums_by_code(relief.clamp(min=0)[:, None], nearest, len(order))[:, 0]).sort(descending=True)
+    closest = nearest(judged, places)
+    relief = errors[~old][1::2] - (judged - places[closest]).square().sum(1)
+    gains, best = (2 * sums_by_code(relief.clamp(min=0)[:, None], closest, len(order))[:, 0]).sort(descending=True)
     count = int((gains.cpu().numpy() > prices[order]).sum())
     return torch.from_numpy(order[:count]).to(codes.device), places[best[:count]]
 

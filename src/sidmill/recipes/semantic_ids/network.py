@@ -3,14 +3,16 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from sidmill.hardware import linear
 from sidmill.params.model import WIDEST_DEFAULT_LATENT, ModelParams
-from sidmill.quantize.nearest import highest, joined, tiles
+from sidmill.quantize.nearest import distance_bias, searcher
 from sidmill.quantize.residual import Level, Router
+from sidmill.quantize.tiles import joined, tiles
 from sidmill.quantize.tokenizer import Affine, Tokenizer, repeated
 
 FREE = -1  # in place of a code that an item must keep
@@ -60,12 +62,12 @@ class Mlp(nn.Module):
             layers[number] = nn.utils.fuse_linear_bn_weights(
                 *layers[number], norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
             )
-        return layers
+        return [_frozen(layer) for layer in layers]
 
     def take(self, layers: Sequence[Affine]) -> None:
         for weight, bias, layer in zip(self.weights, self.biases, layers, strict=True):
-            weight.copy_(layer[0])
-            bias.copy_(layer[1])
+            weight.copy_(torch.from_numpy(layer[0]))
+            bias.copy_(torch.from_numpy(layer[1]))
 
 
 class Network(nn.Module):
@@ -74,8 +76,10 @@ class Network(nn.Module):
     centre: Tensor
     scale: Tensor
 
-    def __init__(self, model: ModelParams, dimensions: int) -> None:
+    def __init__(self, model: ModelParams, dimensions: int, items: int = 0) -> None:
+        """`items` is how many it trains on."""
         super().__init__()
+        self.items = items
         widths = [dimensions]
         if model.kind == "rqvae":
             widths += [*model.layers, model.latent_size or min(dimensions, WIDEST_DEFAULT_LATENT)]
@@ -103,35 +107,45 @@ class Network(nn.Module):
         return joined(self._quantized(vectors, depth, fixed), len(vectors))
 
     def _quantized(self, vectors: Tensor, depth: int, fixed: Tensor | None) -> Iterator[tuple[Tensor, Tensor]]:
-        for part in tiles(len(vectors), max(level.size for level in self.levels), vectors.device):
+        keys = [(level.vectors, distance_bias(level.vectors)) for level in self.levels]
+        keys[0] = self.router.folded() if self.router else keys[0]
+        searches = [searcher(*each, self.items) for each in keys[:depth]]
+        for part in tiles(len(vectors), -(-vectors.shape[1] // 8), vectors.device):  # a search has tiles of its own
             residual = self.latents(vectors[part])
             codes = torch.empty(len(residual), depth, dtype=torch.int64, device=vectors.device)
-            for number, level in enumerate(self.levels[:depth]):
-                best = highest(self.router.logits(residual) if self.router and number == 0 else level.scores(residual))
+            for number, (level, search) in enumerate(zip(self.levels, searches, strict=False)):
+                best = search(residual)
                 codes[:, number] = chosen = best if fixed is None else unless_fixed(best, fixed[part, number])
                 residual = residual - level.vectors.index_select(0, chosen)
             yield codes, residual
 
     @torch.no_grad()
     def frozen(self) -> Tokenizer:
-        tokenizer = Tokenizer(
-            self.centre,
-            self.scale,
-            [level.vectors for level in self.levels],
+        return Tokenizer(
+            _array(self.centre),
+            _array(self.scale),
+            [_array(level.vectors) for level in self.levels],
             self.encoder.folded(),
             self.decoder.folded(),
-            self.router.folded() if self.router else None,
+            _frozen(self.router.folded()) if self.router else None,
         )
-        return Tokenizer.from_tensors({name: tensor.clone() for name, tensor in tokenizer.tensors().items()})
 
     def take(self, tokenizer: Tokenizer) -> None:
         """Copy all but the router, which needs data to start. Spare codes fill up the levels that are larger."""
-        self.centre.copy_(tokenizer.centre)
-        self.scale.copy_(tokenizer.scale)
+        self.centre.copy_(torch.from_numpy(tokenizer.centre))
+        self.scale.fill_(float(tokenizer.scale))
         self.encoder.take(tokenizer.encoder)
         self.decoder.take(tokenizer.decoder)
         for level, codebook in zip(self.levels, tokenizer.codebooks, strict=True):
-            level.vectors.copy_(repeated(codebook, level.size))
+            level.vectors.copy_(torch.from_numpy(repeated(codebook, level.size)))
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return tensor.numpy(force=True).copy()
+
+
+def _frozen(layer: tuple[Tensor, Tensor]) -> Affine:
+    return _array(layer[0]), _array(layer[1])
 
 
 def unless_fixed(best: Tensor, fixed: Tensor) -> Tensor:

@@ -12,21 +12,20 @@ from torch import Tensor
 from torch.nn import functional
 
 from sidmill.engine import Progress, Recipe, Rows, Watch, gather_over_ranks, rank_share, sum_over_ranks
+from sidmill.hardware import as_tensor, linear
 from sidmill.params.model import SemanticParams
 from sidmill.quantize import neighbours
 from sidmill.quantize.kmeans import count_codes
-from sidmill.quantize.nearest import highest
+from sidmill.quantize.nearest import distance_bias, highest, nearest
 from sidmill.quantize.residual import Level, Router, sinkhorn
-from sidmill.quantize.tokenizer import as_tensor
 from sidmill.recipes.semantic_ids.inherit import Inheritance, inherit
 from sidmill.recipes.semantic_ids.network import Network, unless_fixed
 from sidmill.recipes.semantic_ids.start import (
-    START_PER_CODE,
     Sample,
     mean_square,
     revive,
     start_autoencoder,
-    start_level,
+    start_levels,
 )
 
 NEIGHBOURS = 10
@@ -58,7 +57,7 @@ class SemanticIds(Recipe):
         super().__init__(params)
         self.model, self.examples = params.model, examples
         self.items = len(examples.train)
-        self.network = Network(self.model, examples.train.shape[1])
+        self.network = Network(self.model, examples.train.shape[1], self.items)
         self.levels = self.network.levels
         routed = self.items + len(examples.heldout) if self.model.routed else 0
         self.degree = COLLABORATIVE_NEIGHBOURS if examples.collaborative else NEIGHBOURS
@@ -76,9 +75,8 @@ class SemanticIds(Recipe):
 
     @property
     def sample(self) -> Sample:
-        start_items = min(self.items, START_PER_CODE * max(self.model.codebook_sizes))
         fixed = self.held if self.examples.inheritance else None
-        return Sample(self.vectors[: self.items], self.graph[: self.items], fixed, start_items)
+        return Sample(self.vectors[: self.items], self.graph[: self.items], fixed, max(self.model.codebook_sizes))
 
     def data(self) -> Rows:
         return Rows(rows=np.arange(self.items))
@@ -96,8 +94,7 @@ class SemanticIds(Recipe):
             network.scale.copy_(torch.where(spread > 0, spread, 1))
             if model.kind == "rqvae":
                 start_autoencoder(network, self.sample)
-            for number in range(self._active(0)):
-                start_level(network, self.sample, number, model.kmeans_init, model.kmeans_iterations)
+            start_levels(network, self.sample, range(self._active(0)), model.kmeans_init, model.kmeans_iterations)
         network.decoder.eval()
         self.start_error.copy_(self._train_error(self._active(0)))
         network.decoder.train()
@@ -118,9 +115,9 @@ class SemanticIds(Recipe):
         epoch, model, network, sample = progress.epoch, self.model, self.network, self.sample
         if epoch:
             if model.reinit_every and epoch % model.reinit_every == 0:
-                start_level(network, sample, 0, True, model.kmeans_iterations)
-            for number in range(self._active(epoch - 1), self._active(epoch)):
-                start_level(network, sample, number, model.kmeans_init, model.kmeans_iterations)
+                start_levels(network, sample, range(1), True, model.kmeans_iterations)
+            switched_on = range(self._active(epoch - 1), self._active(epoch))
+            start_levels(network, sample, switched_on, model.kmeans_init, model.kmeans_iterations)
         if epoch and model.revive and progress.step < 0.9 * progress.steps:  # a new code needs time to settle
             for number, level in enumerate(self.levels[: self._active(epoch)]):
                 dead = level.dead()
@@ -174,14 +171,20 @@ class SemanticIds(Recipe):
         residual = latents
         for number, level in enumerate(self.levels[:active]):
             kl_weight = _entry(model.kl_weights, number) if model.kind == "rqvae" else 0
+            epsilon, vectors = _entry(model.sinkhorn_epsilons, number), level.vectors
+            if number:
+                vectors = self._annealed(level, residuals[0], done)
             if router and number == 0:
                 scores = router.logits(residual)
+            elif kl_weight or epsilon:
+                with torch.set_grad_enabled(kl_weight > 0):  # a copy, as `update` edits them before backward runs
+                    scores = linear(residual, vectors.clone(), distance_bias(vectors.clone()))
             else:
-                noise = self._annealing_noise(level, residuals[0], done) if number else None
-                with torch.set_grad_enabled(kl_weight > 0):
-                    scores = level.scores(residual, noise)
-            epsilon = _entry(model.sinkhorn_epsilons, number)
-            chosen = highest(self._balanced(scores, residual, number) if epsilon else scores)
+                scores = None
+            if scores is None:
+                chosen = nearest(residual, vectors, self.items)
+            else:
+                chosen = highest(self._balanced(scores, residual, number) if epsilon else scores)
             if len(self.held):
                 chosen = unless_fixed(chosen, self.held[rows, number])
             code_vectors = level.vectors.index_select(0, chosen)
@@ -192,6 +195,8 @@ class SemanticIds(Recipe):
             codes.append(chosen)
             residuals.append(residual.detach())
 
+            if scores is None:
+                continue
             if router and number == 0:
                 soft = scores.softmax(1)
                 shares = self._soft_shares(level, soft)
@@ -219,12 +224,13 @@ class SemanticIds(Recipe):
         level.soft_shares.lerp_(total / total.sum(), min(0.075 * self.params.train.batch_size / level.size, 1))
         return level.soft_shares + (batch - batch.detach())
 
-    def _annealing_noise(self, level: Level, residuals: Tensor, done: float) -> Tensor | None:
-        """About as large as one item's pull on its code, so that an item can leave the code that it holds in place."""
+    def _annealed(self, level: Level, residuals: Tensor, done: float) -> Tensor:
+        """The codes, with noise the size of one item's pull, so that an item can leave a code that it holds."""
         if done >= self.model.anneal:
-            return None
+            return level.vectors
         picks = residuals.index_select(0, torch.randint(len(residuals), (level.size,), device=residuals.device))
-        return picks * ((1 - done / self.model.anneal) / max(self.items / level.size, 1)) ** 0.5
+        spread = ((1 - done / self.model.anneal) / max(self.items / level.size, 1)) ** 0.5
+        return torch.add(level.vectors, picks, alpha=spread)
 
     @torch.no_grad()
     def _update_codebooks(self, latents: Tensor, codes: list[Tensor], residuals: list[Tensor], done: float) -> None:
@@ -249,7 +255,7 @@ class SemanticIds(Recipe):
 
     def evaluate(self, progress: Progress) -> Mapping[str, float | Tensor]:
         active, network = self._active(progress.epoch), self.network
-        counted = self.sample.start_items if self.model.sample_per_code else self.items
+        counted = len(self.sample.for_glance) if self.model.sample_per_code else self.items
         codes = gather_over_ranks(network.codes(self.vectors[rank_share(counted)], active))
         distinct = torch.zeros_like(codes[:, 0])
         for level, column in zip(self.levels, codes.T, strict=False):

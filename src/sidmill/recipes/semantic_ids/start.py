@@ -7,9 +7,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from sidmill.quantize.kmeans import principal_axes
+from sidmill.quantize.nearest import nearest
+from sidmill.quantize.tiles import tiles
 from sidmill.recipes.semantic_ids.network import Network
 
-START_PER_CODE = 64  # items per code that k-means, revival and the count of collisions look at
+GLANCE = 16_384  # items: 64 for each of 256 codes
 
 
 @dataclass(frozen=True)
@@ -19,11 +21,21 @@ class Sample:
     vectors: Tensor  # standardised
     neighbours: Tensor  # (items, neighbours): rows of `vectors`. Empty if there is no router.
     fixed: Tensor | None  # (items, levels), with a parent release: the code that an item must keep, or FREE
-    start_items: int  # how many are enough to start from
+    codes: int  # in the largest level
+
+    @property
+    def for_start(self) -> Tensor:
+        """What k-means looks at."""
+        return self.vectors[: max(len(self.for_glance), 24 * self.codes)]
+
+    @property
+    def for_glance(self) -> Tensor:
+        """What revival and the count of collisions look at."""
+        return self.vectors[: max(min(GLANCE, 64 * self.codes), 2 * self.codes)]
 
     def quantized(self, network: Network, depth: int) -> list[Tensor]:
-        """The first `depth` codes of the first `start_items`, and their residuals."""
-        return network.codes_and_residuals(self.vectors[: self.start_items], depth, self.fixed)
+        """The first `depth` codes of `for_glance`, and their residuals."""
+        return network.codes_and_residuals(self.for_glance, depth, self.fixed)
 
 
 def start_autoencoder(network: Network, sample: Sample) -> None:
@@ -32,23 +44,28 @@ def start_autoencoder(network: Network, sample: Sample) -> None:
     From random weights, a deep encoder moves the latents faster than the codes can follow, and most codes die.
     """
     *hidden, latent = map(len, network.encoder.biases)
-    vectors = sample.vectors[: sample.start_items]
+    vectors = sample.for_glance
     axes = principal_axes(vectors, min([latent, *((width + 1) // 2 for width in hidden)]))
     variances, padding = (vectors @ axes.T).square().mean(0), torch.eye(latent, len(axes), device=axes.device)
     network.encoder.start_linear(axes, padding, variances)
     network.decoder.start_linear(padding.T, axes.T, variances)
 
 
-def start_level(network: Network, sample: Sample, number: int, by_kmeans: bool, iterations: int | None) -> None:
-    level, router = network.levels[number], network.router if number == 0 else None
-    if by_kmeans:
-        residuals = sample.quantized(network, number)[1]
-        smoothed = _smoothed(network.latents(sample.vectors), sample.neighbours)[: len(residuals)] if router else None
-        iterations = iterations or (2 if number else 10 if router else 4)
-        level.start(residuals, iterations, first=number == 0, cluster_on=smoothed)
-    if router:
-        router.start(level.vectors, torch.ones(()))
-        router.start(level.vectors, first_level_error(network, sample))
+def start_levels(network: Network, sample: Sample, numbers: range, by_kmeans: bool, iterations: int | None) -> None:
+    if by_kmeans and numbers:
+        residuals = network.codes_and_residuals(sample.for_start, numbers[0], sample.fixed)[1]
+        for number in numbers:
+            level, smoothed = network.levels[number], None
+            if number == 0 and network.router:
+                smoothed = _smoothed(network.latents(sample.vectors), sample.neighbours)[: len(residuals)]
+            rounds = iterations or (2 if number else 4 if smoothed is None else 10)
+            codes = level.start(residuals, rounds, first=number == 0, cluster_on=smoothed)
+            codes = codes if smoothed is None else nearest(residuals, level.vectors, network.items)
+            for part in tiles(len(codes), residuals.shape[1], codes.device):
+                residuals[part] -= level.vectors.index_select(0, codes[part])
+    if network.router and 0 in numbers:
+        network.router.start(network.levels[0].vectors, torch.ones(()))
+        network.router.start(network.levels[0].vectors, first_level_error(network, sample))
 
 
 def _smoothed(latents: Tensor, neighbours: Tensor) -> Tensor:
