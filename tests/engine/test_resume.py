@@ -179,6 +179,3 @@ def test_weights_that_do_not_fit_are_refused_unless_strict_is_off(unbroken, tmp_
     assert torch.equal(loose["head.weight"], unbroken.last.weights()["head.weight"])
     with pytest.raises(InputError, match="no checkpoint at step 1\\. It has"):
         started_from(tmp_path, path=path, step=1)
-    torch.save(loose, tmp_path / "pickled.pt")
-    with pytest.raises(InputError, match="not a safetensors file"):
-        started_from(tmp_path, path=str(tmp_path / "pickled.pt"))

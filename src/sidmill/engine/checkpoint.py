@@ -1,14 +1,11 @@
-"""Checkpoints on disk: folders of safetensors and JSON, written atomically, checksummed, and free of code.
-
-`train.init` starts a run from the weights of another one's checkpoint.
-"""
+"""Checkpoints on disk: folders of safetensors and JSON, written atomically, checksummed, and free of code."""
 
 import hashlib
 import json
 import logging
-import re
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,7 +15,7 @@ from sidmill.params.run import InitParams
 from sidmill.storage import atomic, check_format, file_hash, fingerprint
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
+    from torch import Tensor
 
 
 log = logging.getLogger("sidmill")
@@ -29,6 +26,7 @@ WEIGHTS = "weights.safetensors"
 EMA = "ema.safetensors"
 OPTIMIZER = "optimizer.safetensors"
 PROGRESS = "progress.json"
+HUB = "hf://"
 
 
 class Damaged(Exception):
@@ -141,8 +139,10 @@ def remove(folder: Path) -> None:
     shutil.rmtree(hidden)
 
 
-def initial_weights_path(init: InitParams) -> Path:
+def initial_weights_path(init: InitParams, param: str = "train.init") -> Path:
     """The weights file that `init` names."""
+    if init.path.startswith(HUB):
+        return _download(init.path.removeprefix(HUB), param)
     path = Path(init.path)
     if path.is_file():
         return path
@@ -151,45 +151,22 @@ def initial_weights_path(init: InitParams) -> Path:
     else:
         intact = scan(path / "checkpoints")[0]
     if not intact:
-        raise InputError(f"train.init.path: no intact checkpoint in {path}. Name a run folder or a .safetensors file.")
+        raise InputError(f"{param}.path: no intact checkpoint in {path}. Name a run folder or a file of weights.")
     chosen = [each for each in intact if init.step in (None, each.step)]
     if not chosen:
         steps = ", ".join(str(each.step) for each in intact)
-        raise InputError(f"train.init.step: {path} has no checkpoint at step {init.step}. It has {steps}.")
+        raise InputError(f"{param}.step: {path} has no checkpoint at step {init.step}. It has {steps}.")
     return chosen[-1].weights_path
 
 
-def initial_weights(recipe: "nn.Module", init: InitParams) -> dict[str, "Tensor"]:
-    """The tensors that `init` selects and that fit `recipe`. If it is strict, all that it selects must fit."""
-    from safetensors import SafetensorError
+def _download(repository: str, param: str) -> Path:
+    """A copy already downloaded wins, so that a push to the hub does not start a new run."""
+    from huggingface_hub import hf_hub_download
 
-    path, own = initial_weights_path(init), recipe.state_dict()
-    try:
-        stored = read_tensors(path)
-    except SafetensorError:
-        raise InputError(f"train.init.path: {path} is not a safetensors file, the only kind that is read.") from None
-
-    def within(name: str, module: str) -> bool:
-        return name == module or name.startswith(f"{module}.")
-
-    def selected(name: str) -> bool:
-        wanted = not init.modules or any(within(name, module) for module in init.modules)
-        return wanted and not (init.ignore and re.search(init.ignore, name))
-
-    for module in init.modules:
-        if not any(within(name, module) for name in own):
-            known = ", ".join(dict.fromkeys(name.split(".")[0] for name in own))
-            raise InputError(f'train.init.modules: the recipe has no "{module}". It has {known}.')
-    fitting = {}
-    for name in filter(selected, dict.fromkeys([*own, *stored])):
-        here, there = (tuple(side[name].shape) if name in side else "absent" for side in (own, stored))
-        if here == there:
-            fitting[name] = stored[name]
-        elif init.strict:
-            raise InputError(
-                f'train.init: "{name}" is {here} in the recipe but {there} in {path}. '
-                "Leave it out with train.init.ignore, or set train.init.strict=false."
-            )
-    if not fitting:
-        raise InputError(f"train.init: none of the selected tensors in {path} fits the recipe.")
-    return fitting
+    for offline in (True, False):
+        with suppress(Exception):  # the hub's errors and those of its HTTP client share no other base
+            return Path(hf_hub_download(repository, "model.safetensors", local_files_only=offline))
+    raise InputError(
+        f'{param}.path: model.safetensors could not be fetched from "{repository}" on Hugging Face. '
+        "Check the name and the network, or give the path of a copy."
+    )

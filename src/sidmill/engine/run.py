@@ -11,6 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from sidmill.engine.checkpoint import Checkpoint, initial_weights_path, remove
+from sidmill.engine.initial_weights import sources
 from sidmill.engine.retention import Watch, ranked, retained
 from sidmill.errors import SidmillError
 from sidmill.params.run import CheckpointParams, RunParams
@@ -63,8 +64,8 @@ class Run:
         while isinstance(build, partial):
             build = build.func
         recipe = getattr(build, "__name__", type(build).__name__)
-        if params.train.init:
-            identity = {**identity, "init": file_hash(initial_weights_path(params.train.init))}
+        for param, _, init in sources(params.train):
+            identity = {**identity, param.removeprefix("train."): file_hash(initial_weights_path(init, param))}
         name = fingerprint([FORMAT_VERSION, recipe, params.decisive(), identity])
         return cls(work.resolve() / name, recipe, params, identity)
 

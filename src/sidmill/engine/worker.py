@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from sidmill.engine import checkpoint, ranks
-from sidmill.engine.checkpoint import Checkpoint, initial_weights
+from sidmill.engine.checkpoint import Checkpoint
 from sidmill.engine.data import Plan, batches
+from sidmill.engine.initial_weights import initial_weights
 from sidmill.engine.loop import loop
 from sidmill.engine.recipe import Recipe
 from sidmill.engine.recorder import Recorder
@@ -124,7 +125,7 @@ def _check(recipe: Recipe, run: Run) -> None:
 @torch.no_grad()
 def _initialize(recipe: Recipe, params: RunParams, device: torch.device) -> None:
     # Given weights go in before `initialize`, which may read them, and again after it, since they must win.
-    given = initial_weights(recipe, params.train.init) if params.train.init else {}
+    given = initial_weights(recipe, params.train)
     recipe.load_state_dict(given, strict=False)
     if not given or len(given) < len(recipe.state_dict()):
         reseed(params.seed, Stream.INITIALIZE, 0, device.type)

@@ -7,7 +7,15 @@ The rest of `runtime`, `checkpoint` and `tracking` may change between one attemp
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_serializer,
+)
 
 from sidmill.params.section import Section
 
@@ -25,7 +33,7 @@ class EmaParams(Section):
 class InitParams(Section):
     """Start from another run's weights alone."""
 
-    path: str  # a run folder, one of its checkpoints, or a .safetensors file
+    path: str  # a run folder, one of its checkpoints, a .safetensors or .pt file, or hf://OWNER/MODEL
     step: PositiveInt | None = None  # which checkpoint of a run folder; the newest if unset
     modules: tuple[str, ...] = ()  # all if empty
     ignore: str | None = None  # a regular expression, searched for in each tensor's name
@@ -74,6 +82,12 @@ class TrainParams(Section):
 
     ema: EmaParams | None = None
     init: InitParams | None = None
+    module_init: dict[str, InitParams] = Field(default_factory=dict)  # module name → its own start, which wins
+
+    @model_serializer(mode="wrap")
+    def _without_empty_module_init(self, dump: Any) -> dict[str, Any]:
+        """The params name a run, and a run from before this key keeps its name."""
+        return {key: value for key, value in dump(self).items() if value or key != "module_init"}
 
 
 class CheckpointParams(Section):
