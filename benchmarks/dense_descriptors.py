@@ -1,76 +1,93 @@
-"""Dense descriptors on Oxford's sequences, with and without the unsupervised loss, beside their baselines.
+"""Dense descriptors beside their baselines, on Oxford's sequences and on hard warps of two held-out photographs.
 
-    SIDMILL_DATA=FOLDER python -m benchmarks.dense_descriptors
+    SIDMILL_DATA=FOLDER python -m benchmarks.dense_descriptors [--pretrained]
 
-FOLDER holds `oxford`. The runs are kept in work/bench-dense_descriptors, so the same command resumes.
+FOLDER holds `oxford`. It trains three seeds, with and without the unsupervised loss, or else one short run of each
+pretrained preset. Runs and scores are kept in work/bench-dense_descriptors, so the same command resumes.
 """
 
+import argparse
 import os
-import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 import torch
 
-from sidmill.commands.train import train_recipe
+from sidmill import engine
+from sidmill.recipes.dense_descriptors.data import scenes
+from sidmill.recipes.dense_descriptors.evaluation import Pair, baselines, learnt, pairs, scores
+from sidmill.recipes.dense_descriptors.matching import Matches
+from sidmill.recipes.dense_descriptors.recipe import DenseDescriptors
+from sidmill.recipes.dense_descriptors.warps import CHANGES
+from sidmill.recipes.models import parse
 
 WORK = Path("work/bench-dense_descriptors")
 SEEDS = (0, 1, 2)
-WEIGHTS = (0.3, 0.0)  # of the unsupervised loss
-DENSE = {
-    "model": ("model", 0.3),
-    "without the unsupervised loss": ("model", 0.0),
-    "raw patches": ("raw_patches", 0.3),
-    "untrained net": ("untrained", 0.3),
-}
-STAGES = {"Refined": "", "At the keypoints": "_unrefined", "In a single pass": "_single_pass"}
-ROWS = {
-    f"{stage}: {label}": (method + suffix, weight)
-    for stage, suffix in STAGES.items()
-    for label, (method, weight) in DENSE.items()
-} | {"SIFT": ("sift", 0.3), "RootSIFT": ("root_sift", 0.3)}
+RUNS = {"model": {}, "unsupervised": {"loss.unsupervised": 0.3}}
+SHORT = {name: {"preset": name, "train.steps": 200} for name in ("small", "resnet18", "dinov2")}
 
 
-def run(oxford: Path, weight: float, seed: int) -> pl.DataFrame:
-    """The run's score for each pair and method, and the CPU time of the call that finished it."""
-    out, began = WORK / f"unsupervised-{weight}-seed-{seed}", time.process_time()
-    values = {"seed": seed, "data": {"path": str(oxford)}, "loss": {"unsupervised": weight}}
-    clock = out / f"seconds-{train_recipe('dense_descriptors', out, values)['fingerprint']}"
-    if not clock.exists():
-        clock.write_text(f"{time.process_time() - began:.0f}")
-    return pl.read_csv(out / "samples" / "pairs.csv").with_columns(
-        pair=pl.format("{} 1→{}", "sequence", "image"), weight=weight, seed=seed, seconds=int(clock.read_text())
-    )
+@cache
+def test_pairs() -> list[Pair]:
+    """The same for every run."""
+    oxford = {"data.path": str(Path(os.environ["SIDMILL_DATA"]) / "oxford")}
+    prepared = (DenseDescriptors.prepare(parse(DenseDescriptors, values, "params")) for values in (oxford, {}))
+    return [pair for each in prepared for pair in pairs(scenes(each, "test"), torch.device("cpu"))]
+
+
+@torch.no_grad()
+def scored(name: str, methods: Callable[[Pair], dict[str, Matches]]) -> pl.DataFrame:
+    if not (path := WORK / f"{name}.csv").exists():
+        chosen, began = test_pairs(), time.process_time()
+        pl.DataFrame([row for pair in chosen for row in scores(pair, methods(pair))]).write_csv(path)
+        print(f"{name}: scored in {time.process_time() - began:.0f} CPU seconds", flush=True)
+    return pl.read_csv(path)
+
+
+def run(name: str, values: dict[str, Any], seed: int) -> pl.DataFrame:
+    params, began = parse(DenseDescriptors, {**values, "seed": seed}, "params"), time.process_time()
+    build = partial(DenseDescriptors, prepared=DenseDescriptors.prepare(params))
+    recipe = build(params).eval()
+    recipe.load_state_dict(engine.train(build, params, WORK).last.weights())
+    print(f"{name}-{seed}: trained in {time.process_time() - began:.0f} CPU seconds", flush=True)
+    methods = partial(learnt, name, recipe.net.describe, params=params.match)
+    return scored(f"{name}-{seed}", methods).with_columns(seed=seed)
 
 
 def spread(rows: pl.DataFrame, column: str, digits: int) -> str:
     """The mean over the pairs, as a mean and standard deviation over the seeds."""
     values = rows.group_by("seed").agg(pl.mean(column))[column].to_numpy()
-    return f"{values.mean():.{digits}f}" + (f" ± {values.std(ddof=1):.{digits}f}" if values.std() > 1e-9 else "")
+    return f"{values.mean():,.{digits}f}" + (f" ± {values.std(ddof=1):.{digits}f}" if len(values) > 1 else "")
 
 
-def table(scores: pl.DataFrame, column: str, digits: int) -> Iterator[str]:
-    groups = {"all pairs": pl.lit(True), "1→2 pairs": pl.col("image") == 2}
-    groups |= {pair: pl.col("pair") == pair for pair in scores["pair"].unique(maintain_order=True)}
-    yield f"| {column} | {' | '.join(groups)} |"
-    yield "|---" * (len(groups) + 1) + "|"
-    for label, (method, weight) in ROWS.items():
-        rows = scores.filter(method=method, weight=weight)
-        yield f"| {label} | {' | '.join(spread(rows.filter(group), column, digits) for group in groups.values())} |"
-    yield ""
+def table(rows: pl.DataFrame) -> Iterator[str]:
+    """MMA@3 of all pairs and of each kind, and the right matches in a pair."""
+    kinds = rows["kind"].unique(maintain_order=True)
+    yield f"| method | all pairs | right matches | {' | '.join(kinds)} |"
+    yield "|---" * (len(kinds) + 3) + "|"
+    for (method,), own in rows.group_by("method", maintain_order=True):
+        cells = [spread(own, "mma_3", 3), spread(own, "right_matches", 0)]
+        yield f"| {method} | {' | '.join(cells + [spread(own.filter(kind=kind), 'mma_3', 3) for kind in kinds])} |"
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pretrained", action="store_true")
+    runs, seeds = (SHORT, SEEDS[:1]) if parser.parse_args().pretrained else (RUNS, SEEDS)
     if "SIDMILL_DATA" not in os.environ:
-        sys.exit("Set SIDMILL_DATA to the folder that holds oxford.")
-    oxford = Path(os.environ["SIDMILL_DATA"]) / "oxford"
-    scores = pl.concat([run(oxford, weight, seed) for seed in SEEDS for weight in WEIGHTS])
-    print(*table(scores, "mma_3", 3), *table(scores, "matches", 0), sep="\n")
-    for weight in WEIGHTS:
-        seconds = spread(scores.filter(weight=weight), "seconds", 0)
-        print(f"Unsupervised weight {weight}: {seconds} CPU seconds a run, threads: {torch.get_num_threads()}")
+        parser.error("Set SIDMILL_DATA to the folder that holds oxford.")
+    WORK.mkdir(parents=True, exist_ok=True)
+    fixed = scored("baselines", partial(baselines, params=DenseDescriptors.Params().match)).with_columns(seed=0)
+    rows = pl.concat([*(run(name, values, seed) for name, values in runs.items() for seed in seeds), fixed])
+
+    warped = pl.col("sequence").str.ends_with(".png")
+    print(*table(rows.filter(~warped).with_columns(kind=pl.format("{} 1→{}", "sequence", "image"))), "", sep="\n")
+    change = pl.col("image").replace_strict(dict(enumerate(CHANGES, 2)))
+    print(*table(rows.filter(warped).with_columns(kind=change)), sep="\n")
 
 
 if __name__ == "__main__":

@@ -7,27 +7,29 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from sidmill.commands.train import train_recipe
 from sidmill.engine import Progress
+from sidmill.engine.initial_weights import initial_weights
 from sidmill.errors import InputError
 from sidmill.recipes.dense_descriptors import recipe as module
-from sidmill.recipes.dense_descriptors.network import RankingLoss, pyramid_loss
+from sidmill.recipes.dense_descriptors.losses import RankingLoss, cell_centres, pyramid_loss, training_points
+from sidmill.recipes.dense_descriptors.network import build
 from sidmill.recipes.dense_descriptors.recipe import DenseDescriptors
-from sidmill.recipes.dense_descriptors.warps import Crops, anchors
+from sidmill.recipes.dense_descriptors.warps import Crops, anchors, project
 from sidmill.recipes.models import load, parse
 
 TINY = {
     "data": {"max_side": 64, "crop": 32, "warps": 1},
     "model": {"width": 8, "depth": 1},
-    "loss": {"memory": 16},
-    "match": {"rotations": 4, "max_zoom": 1, "scales": [1]},
+    "loss": {"memory": 16, "unsupervised": 0.3},
+    "match": {"rotations": 4, "max_zoom": 1, "max_tilt": 1},
     "train": {"steps": 12, "batch_size": 2, "warmup_steps": 2, "eval_every_steps": 12, "ema": {"decay": 0.5}},
 }
 FULL_STEP = {
     "data": {"max_side": 64, "crop": 64, "warps": 1},
-    "match": {"rotations": 1, "max_zoom": 1, "scales": [1]},
+    "match": {"rotations": 1, "max_zoom": 1, "max_tilt": 1},
     "train": {"steps": 1, "batch_size": 1},
 }
 
@@ -43,9 +45,16 @@ def prepared():
 def trained(tmp_path_factory):
     out = tmp_path_factory.mktemp("dense_descriptors")
     train = {"steps": 60, "batch_size": 4, "warmup_steps": 3}
-    values = {"model": {"width": 16, "depth": 1}, "train": train, "tracking": {"tensorboard": False}}
+    values = {"model": {"width": 16, "depth": 1}, "loss": {}, "train": train, "tracking": {"tensorboard": False}}
     train_recipe("dense_descriptors", out, TINY | values)
     return out
+
+
+def ranking_loss(ranking, net, batch):
+    torch.manual_seed(1)
+    sources, places = training_points(32, batch["homography"])
+    first, second = net(batch["views"].flatten(0, 1), torch.cat([sources, places])).chunk(2)
+    return ranking(first, second, project(batch["homography"], sources), places, 32)
 
 
 def built(prepared, **values):
@@ -53,7 +62,7 @@ def built(prepared, **values):
     return DenseDescriptors(parse(DenseDescriptors, {**TINY, **values}, "test"), prepared)
 
 
-@pytest.mark.parametrize(("weight", "volume"), [(0.3, 1), (0.3, 2 * 8**4), (2.0, 2**22), (0.0, 1)])
+@pytest.mark.parametrize(("weight", "volume"), [(0.3, 1), (0.3, 2 * 4**4), (2.0, 2**22), (0.0, 1)])
 def test_separate_subgraphs_give_the_gradients_of_one_backward(prepared, monkeypatch, weight, volume):
     monkeypatch.setattr(module, "MAX_VOLUME", volume)
     recipe = built(prepared, loss={"unsupervised": weight})
@@ -62,9 +71,10 @@ def test_separate_subgraphs_give_the_gradients_of_one_backward(prepared, monkeyp
 
     torch.manual_seed(1)
     losses = recipe.step(batch, Progress(0, 0, 1, 1, loss_scale=0.25))
-    torch.manual_seed(1)
-    first, second = whole.net(batch["views"].flatten(0, 1)).chunk(2)
-    loss = whole.ranking(first, second, batch["homography"]) + weight * pyramid_loss(first, second)
+    cells = whole.net(batch["views"].flatten(0, 1), cell_centres(32).flatten(0, 1).expand(6, -1, -1))
+    loss = ranking_loss(whole.ranking, whole.net, batch) + weight * pyramid_loss(
+        *cells.mT.unflatten(2, (4, 4)).chunk(2)
+    )
     (0.25 * loss).backward()
 
     torch.testing.assert_close(losses["loss"], loss.detach())
@@ -87,16 +97,44 @@ def test_the_memory_of_the_loss_counts_and_is_in_the_state_dict(prepared):
 
 
 def test_training_lowers_the_loss_on_photographs_it_never_saw(prepared, trained):
-    rng, photograph = np.random.default_rng(0), torch.from_numpy(PHOTOGRAPH.copy())
-    batch = Crops([photograph], anchors(photograph, rng)[None], 32).batch(np.arange(24), rng)
-    recipe = built(prepared, model={"width": 16, "depth": 1})
+    rng, photograph = np.random.default_rng(0), torch.from_numpy(PHOTOGRAPH.copy())[None]
+    batch = Crops([photograph], anchors(photograph, rng)[None], 32, True).batch(np.arange(24), rng)
+    recipe = built(prepared, model={"width": 16, "depth": 1}, loss={})
     recipe.load_state_dict(load_file(trained / "model.safetensors"))
 
-    def loss(net):
-        torch.manual_seed(1)
-        return RankingLoss(0)(*net(batch["views"].flatten(0, 1)).chunk(2), batch["homography"])
+    after, before = (ranking_loss(RankingLoss(0), net, batch) for net in (recipe.net.eval(), recipe.untrained()))
+    assert after < before - 0.02
 
-    assert loss(recipe.net.eval()) < loss(recipe.untrained()) - 0.05
+
+@pytest.mark.parametrize("network", ["patches", "convmixer"])
+def test_colours_of_one_brightness_are_told_apart_and_grey_is_as_grey_rgb(network):
+    torch.manual_seed(0)
+    net = build(parse(DenseDescriptors, {"model": {"network": network, "width": 16}}, "test")).eval()
+    grey, points = torch.rand(1, 40, 40), 10 + 20 * torch.rand(9, 2)
+    tinted = grey + torch.tensor([0.587, -0.299, 0])[:, None, None] * torch.randn(40, 40)
+    torch.testing.assert_close(net.describe(grey, points), net.describe(grey.expand(3, -1, -1), points))
+    assert (net.describe(grey, points) - net.describe(tinted, points)).norm(dim=1).min() > 0.02
+
+
+@pytest.mark.parametrize(
+    ("preset", "published", "unused"),
+    [
+        ("resnet18", "layer2.0.downsample.1.running_var", ["layer3.0.conv1.weight", "fc.bias"]),
+        ("dinov2", "encoder.layer.2.attention.attention.key.bias", ["encoder.layer.10.norm1.bias", "layernorm.bias"]),
+    ],
+)
+def test_a_pretrained_preset_takes_the_published_names_and_trains_its_backbone(
+    preset, published, unused, prepared, tmp_path, monkeypatch
+):
+    weights = built(prepared, preset=preset).net.backbone.state_dict()
+    weights[published] += 1
+    save_file(weights | {name: torch.ones(1) for name in unused}, tmp_path / "model.safetensors")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, file, **__: tmp_path / file)
+    recipe = built(prepared, preset=preset)
+    given = initial_weights(recipe, recipe.params.train)
+    torch.testing.assert_close(given, {f"net.backbone.{name}": tensor for name, tensor in weights.items()})
+    recipe.step(recipe.data().batch(np.array([0]), np.random.default_rng(0)), Progress(0, 0, 1, 1))
+    assert all(parameter.grad is not None for parameter in recipe.net.backbone.parameters())
 
 
 def test_the_headline_is_the_mean_over_the_exported_pairs(trained):

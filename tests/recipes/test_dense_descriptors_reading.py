@@ -43,14 +43,37 @@ def write(folder, files):
     ],
 )
 def test_every_depth_gives_the_same_grey_image(tmp_path, name, pixels):
-    np.testing.assert_array_equal(read_image(write(tmp_path, {name: pixels}) / name, 64)[0], noise())
+    np.testing.assert_array_equal(read_image(write(tmp_path, {name: pixels}) / name, 64, True)[0][0], noise())
+
+
+def test_colour_is_kept_where_there_is_some_and_it_is_wanted(tmp_path):
+    pixels = np.dstack([noise(1), noise(2), noise(3)])
+    write(tmp_path, {"a.ppm": pixels, "grey.ppm": np.dstack([noise()] * 3)})
+    np.testing.assert_array_equal(read_image(tmp_path / "a.ppm", 64, True)[0].permute(1, 2, 0), pixels)
+    np.testing.assert_allclose(
+        read_image(tmp_path / "a.ppm", 64, False)[0][0], Image.fromarray(pixels).convert("F"), atol=0.6
+    )
+    assert read_image(tmp_path / "grey.ppm", 64, True)[0].shape == (1, 24, 32)
+
+
+def test_hpatches_is_read_as_it_is_published(tmp_path):
+    files = {}
+    for name in ("i_ajuntament", "v_wall"):
+        files |= {f"{name}/{n}.ppm": np.dstack([noise(n), noise(n + 1), noise()]) for n in range(1, 7)}
+        files |= {f"{name}/H_1_{n}": f"1 0 {n} \n0 1 -2.5e-01 \n0 0 1 \n" for n in range(2, 7)}
+    folder = read_folder(write(tmp_path / "hpatches-sequences-release", files), 64, True)
+    assert (list(folder.sequences), folder.photographs) == (["i_ajuntament", "v_wall"], {})
+    for scene in folder.sequences.values():
+        assert [image.shape for image in scene.images.values()] == [(3, 24, 32)] * 6
+        moved = [project(homography, torch.zeros(1, 2))[0] for homography in scene.homographies.values()]
+        np.testing.assert_allclose(moved, [[n, -0.25] for n in range(2, 7)], atol=1e-5)
 
 
 def test_an_image_is_turned_as_its_exif_says(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6  # a quarter turn clockwise
     Image.fromarray(noise()).save(tmp_path / "a.png", exif=exif)
-    np.testing.assert_array_equal(read_image(tmp_path / "a.png", 64)[0], np.rot90(noise(), -1))
+    np.testing.assert_array_equal(read_image(tmp_path / "a.png", 64, True)[0][0], np.rot90(noise(), -1))
 
 
 @pytest.mark.parametrize(
@@ -67,8 +90,8 @@ def test_sequences_of_both_layouts_are_kept_apart_from_photographs(tmp_path, cap
     oxford = {"a/img1.png": noise(1), "a/img2.pgm": noise(2), "a/H1to2p": SHIFT, "a/img3.png": noise(3)}
     hpatches = {"b/c/1.ppm": noise(4), "b/c/6.ppm": noise(5), "b/c/H_1_6": SHIFT}
     others = {"1.jpg": noise(6), "a/cat.png": noise(7), "._1.jpg": "", "x.heic": ""}
-    useless = {"copy.bmp": noise(1), "icon.png": noise(8, (8, 8)), "blank.png": noise() * 0}
-    folder = read_folder(write(tmp_path, oxford | hpatches | others | useless), 64)
+    useless = {"copy.bmp": noise(1), "icon.png": noise(8, (8, 8)), "blank.png": np.full((24, 32, 3), (9, 0, 200), "u1")}
+    folder = read_folder(write(tmp_path, oxford | hpatches | others | useless), 64, True)
     assert list(folder.photographs) == ["1.jpg", "a/cat.png"]
     assert {name: list(scene.images) for name, scene in folder.sequences.items()} == {"a": [1, 2], "b/c": [1, 6]}
     for notice in ("img3.png: in a sequence", "copy.bmp: a copy", "blank.png and 1 more: blank", "x.heic: neither"):
@@ -77,7 +100,7 @@ def test_sequences_of_both_layouts_are_kept_apart_from_photographs(tmp_path, cap
 
 def test_a_homography_shrinks_with_its_images(tmp_path):
     write(tmp_path, {"1.png": noise(1, (64, 128)), "2.png": noise(2, (256, 256)), "H_1_2": SHIFT})
-    (scene,) = read_folder(tmp_path, 64).sequences.values()
+    (scene,) = read_folder(tmp_path, 64, True).sequences.values()
     # (10, 10) was (20.5, 20.5), went to (28.5, 20.5), and is there quartered.
     np.testing.assert_allclose(project(scene.homographies[2], torch.tensor([[10.0, 10]])), [[6.75, 4.75]], atol=1e-4)
 
@@ -106,11 +129,11 @@ SEQUENCE = {"1.png": noise(1), "2.png": noise(2), "H_1_2": SHIFT}
 )
 def test_a_bad_folder_is_refused_with_the_cause(tmp_path, files, message):
     with pytest.raises(InputError, match=message):
-        read_folder(write(tmp_path, files), 64)
+        read_folder(write(tmp_path, files), 64, True)
 
 
 def parts(folder):
-    prepared = split(DataParams(path=str(folder), max_side=64, warps=1), 0)
+    prepared = split(DataParams(path=str(folder), max_side=64, warps=1, colour=True), 0)
     training = [image for name, image in prepared.items() if name.startswith("training/")]
     return training, scenes(prepared, "validation"), scenes(prepared, "test")
 
@@ -134,7 +157,7 @@ def test_scikit_image_gives_what_a_folder_lacks(tmp_path, caplog):
 
 
 def test_oxford_is_two_sequences_and_nothing_to_train_on(data):
-    folder = read_folder(data / "oxford", 1600)
+    folder = read_folder(data / "oxford", 1600, True)
     assert not folder.photographs
     assert {name: list(scene.homographies) for name, scene in folder.sequences.items()} == {
         "boat": [2, 3],

@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
+from itertools import cycle, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,9 +16,16 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from sidmill.errors import InputError
-from sidmill.recipes.dense_descriptors.matching import MIN_SIDE
 from sidmill.recipes.dense_descriptors.params import DataParams
-from sidmill.recipes.dense_descriptors.warps import anchors, fit, held_out_pair, normalize_range
+from sidmill.recipes.dense_descriptors.warps import (
+    CHANGES,
+    MIN_SIDE,
+    anchors,
+    channels,
+    fit,
+    held_out_pair,
+    normalize_range,
+)
 
 log = logging.getLogger("sidmill")
 
@@ -76,7 +84,7 @@ class Folder(NamedTuple):
     sequences: dict[str, Scene]
 
 
-def read_folder(path: Path, max_side: int) -> Folder:
+def read_folder(path: Path, max_side: int, colour: bool) -> Folder:
     """All that is under `path`, which may also be one photograph. Hidden files are passed over."""
     if not path.exists():
         raise InputError(f"{path}: no such file or folder.")
@@ -96,13 +104,13 @@ def read_folder(path: Path, max_side: int) -> Folder:
     sequences = {}
     for folder in folders:
         name = root.resolve().name if folder == root else folder.relative_to(root).as_posix()
-        sequences[name] = _sequence(_by_number(numbered, folder), _by_number(matrices, folder), max_side)
+        sequences[name] = _sequence(_by_number(numbered, folder), _by_number(matrices, folder), max_side, colour)
 
     tested = {_pixel_hash(image) for scene in sequences.values() for image in scene.images.values()}
     photographs, blank, copies = {}, [], []
     for file in sorted(set(images) - set(numbered)):
-        image, _ = read_image(file, max_side)
-        if min(image.shape) < MIN_SIDE or not image.any():
+        image, _ = read_image(file, max_side, colour)
+        if min(image.shape[1:]) < MIN_SIDE or (image == image[:, :1, :1]).all():
             blank.append(file)
         elif _pixel_hash(image) in tested:
             copies.append(file)
@@ -137,14 +145,14 @@ def _by_number(files: Sequence[Path], folder: Path) -> dict[int, Path]:
     return found
 
 
-def _sequence(files: dict[int, Path], matrices: dict[int, Path], max_side: int) -> Scene:
+def _sequence(files: dict[int, Path], matrices: dict[int, Path], max_side: int, colour: bool) -> Scene:
     images, shrinking = {}, {}
     for number in sorted({1, *matrices}):
         if number not in files:
             matrix = matrices.get(number, min(matrices.values()))
             raise InputError(f"{matrix} needs image {number} beside it, such as img{number}.png or {number}.ppm.")
-        images[number], shrinking[number] = read_image(files[number], max_side)
-        if min(images[number].shape) < MIN_SIDE:
+        images[number], shrinking[number] = read_image(files[number], max_side, colour)
+        if min(images[number].shape[1:]) < MIN_SIDE:
             raise InputError(f"{files[number]} is under {MIN_SIDE} pixels on a side, too small to test on. Remove it.")
     shrunk = [files[number] for number, change in shrinking.items() if not change.equal(torch.eye(3))]
     if shrunk:
@@ -158,21 +166,23 @@ def _sequence(files: dict[int, Path], matrices: dict[int, Path], max_side: int) 
     return Scene(images, {n: shrinking[n].double() @ torch.tensor(read_homography(matrices[n])) @ back for n in others})
 
 
-def read_image(path: Path, max_side: int) -> tuple[Tensor, Tensor]:
-    """The image as a viewer shows it, grey, in uint8 and at most `max_side` long; and the homography that shrank it."""
+def read_image(path: Path, max_side: int, colour: bool) -> tuple[Tensor, Tensor]:
+    """The image as a viewer shows it, in uint8 and at most `max_side` long; and the homography that shrank it."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as opened:
             picture = ImageOps.exif_transpose(opened)
-            if not picture.mode.startswith(("I", "F")):  # those are grey, in 16 or 32 bits
+            if picture.mode.startswith(("I", "F")):  # those are grey, in 16 or 32 bits
+                picture = picture.convert("F")
+            else:
                 picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-            image = torch.from_numpy(np.array(picture.convert("F")))
+            image = torch.from_numpy(np.atleast_3d(np.array(picture, np.float32))[..., :3]).permute(2, 0, 1)
     except Image.DecompressionBombError:
         raise InputError(f"{path} has more pixels than Pillow will open. Save a smaller copy.") from None
     except Exception as error:  # each of Pillow's decoders fails in its own way
         raise InputError(f"{path} is damaged, or not an image: {error}. Replace or remove it.") from None
     if not image.isfinite().all():
         raise InputError(f"{path} has pixels that are not finite numbers. Fill them in, or remove it.")
-    image, shrinking = fit(normalize_range(image), max_side)
+    image, shrinking = fit(normalize_range(channels(image, colour)), max_side)
     return (image * 255).round().byte(), shrinking
 
 
@@ -196,10 +206,11 @@ HELD_OUT_SIDE = 640
 
 def split(data: DataParams, seed: int) -> dict[str, Tensor]:
     rng = np.random.default_rng(seed)
-    folder = read_folder(Path(data.path).expanduser(), data.max_side) if data.path else Folder({}, {})
+    folder = read_folder(Path(data.path).expanduser(), data.max_side, data.colour) if data.path else Folder({}, {})
 
     def bundled(names: Sequence[str]) -> dict[str, Tensor]:
-        return {name: read_image(Path(str(files("skimage") / "data" / name)), data.max_side)[0] for name in names}
+        root = Path(str(files("skimage") / "data"))
+        return {name: read_image(root / name, data.max_side, data.colour)[0] for name in names}
 
     training = dict(folder.photographs) or bundled(TRAINING)
     held_out_count = min(3, max(1, len(training) // 10)) if len(folder.photographs) >= MIN_TO_SPLIT else 0
@@ -228,8 +239,8 @@ def split(data: DataParams, seed: int) -> dict[str, Tensor]:
 
 def _warped(photograph: Tensor, count: int, rng: np.random.Generator) -> Scene:
     scene = Scene({1: fit(photograph.float(), HELD_OUT_SIDE)[0].round().byte()}, {})
-    for number in range(2, count + 2):
-        scene.images[number], scene.homographies[number] = held_out_pair(scene.images[1], rng)
+    for number, change in enumerate(islice(cycle(CHANGES.values()), count), 2):
+        scene.images[number], scene.homographies[number] = held_out_pair(scene.images[1], change, rng)
     return scene
 
 

@@ -1,6 +1,5 @@
 """Mean matching accuracy, the share of a pair's matches that are right, for the model and its baselines."""
 
-import cmath
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -10,30 +9,34 @@ from torch import Tensor
 
 from sidmill.recipes.dense_descriptors.data import Scene
 from sidmill.recipes.dense_descriptors.matching import (
+    SAME_VIEW,
     Describe,
     Features,
     Matches,
     Sift,
-    find_view,
+    alike,
     match,
+    multiscale,
     mutual_nearest,
     refine,
     sift,
 )
 from sidmill.recipes.dense_descriptors.network import unit
 from sidmill.recipes.dense_descriptors.params import MatchParams
-from sidmill.recipes.dense_descriptors.warps import pixel_grid, project, resize, sample
+from sidmill.recipes.dense_descriptors.search import find_view
+from sidmill.recipes.dense_descriptors.warps import grey, pixel_grid, project, resize, sample, size
 from sidmill.recipes.pictures import figure, pixels
 
 SAMPLES = 11  # along a side
 SPACING = 1.5  # pixels between them; chosen on warps of held-out photographs
+RAW_SCALES = (2, 1, 0.5, 0.25)  # likewise
 
 
 def raw_patches(image: Tensor, points: Tensor) -> Tensor:
     """The pixels around each point, with zero mean and unit length: products are normalised cross-correlations."""
-    small, homography = resize(image, 1 / SPACING)
+    small, homography = resize(grey(image), 1 / SPACING)
     around = project(homography, points)[:, None] + (pixel_grid(SAMPLES, SAMPLES) - SAMPLES // 2).to(points)
-    patches = sample(small[None, None], around.reshape(1, -1, 2)).reshape(len(points), SAMPLES**2)
+    patches = sample(small[None], around.reshape(1, -1, 2)).reshape(len(points), SAMPLES**2)
     return unit(patches - patches.mean(1, keepdim=True))
 
 
@@ -50,12 +53,10 @@ class Pair:
     homography: Tensor
 
     @property
-    def true_view(self) -> complex:
-        """The rotation and zoom of the homography at the centre of the first image."""
-        centre = torch.tensor(self.first.image.shape[::-1]) / 2
-        origin, right, down, _ = torch.view_as_complex(project(self.homography, centre + pixel_grid(2, 2))).tolist()
-        across, along = right - origin, down - origin
-        return cmath.rect(abs((across.conjugate() * along).imag) ** 0.5, cmath.phase(across - 1j * along))
+    def true_view(self) -> Tensor:
+        """The view at the centre of the first image."""
+        origin, right, down, _ = project(self.homography, size(self.first.image).double() / 2 + pixel_grid(2, 2))
+        return torch.stack([right - origin, down - origin], 1)
 
 
 def pairs(scenes: Mapping[str, Scene], device: torch.device) -> Iterator[Pair]:
@@ -68,7 +69,7 @@ def pairs(scenes: Mapping[str, Scene], device: torch.device) -> Iterator[Pair]:
         first, first_sift = detected(scene.images[1])
         for number in sorted(scene.homographies):
             second, second_sift = detected(scene.images[number])
-            yield Pair(name, number, first, second, (first_sift, second_sift), scene.homographies[number])
+            yield Pair(name, number, *alike(first, second), (first_sift, second_sift), scene.homographies[number])
 
 
 def errors(matches: Matches, homography: Tensor) -> Tensor:
@@ -80,7 +81,7 @@ def accuracy(matches: Matches, homography: Tensor) -> dict[str, float]:
     """A pair with no matches scores 0."""
     distances = errors(matches, homography)
     shares = {f"mma_{radius}": int((distances <= radius).sum()) / max(1, len(distances)) for radius in RADII}
-    return {**shares, "matches": len(distances)}
+    return {**shares, "matches": len(distances), "right_matches": int((distances <= 3).sum())}
 
 
 def sift_matches(first: Sift, second: Sift, power: float = 1.0) -> Matches:
@@ -89,20 +90,41 @@ def sift_matches(first: Sift, second: Sift, power: float = 1.0) -> Matches:
     return Matches(first.points[rows], second.points[columns], scores)
 
 
-def by_method(pair: Pair, model: Describe, untrained: Describe, params: MatchParams) -> dict[str, Matches]:
-    """Each dense method searches for the view by itself. SIFT has its own scale and orientation at each keypoint."""
+def by_stage(name: str, describe: Describe, pair: Pair, view: Tensor, params: MatchParams) -> dict[str, Matches]:
+    unrefined = match(describe, pair.first, pair.second, view, params)
+    single = params.model_copy(update={"scales": (1,)})
+    return {
+        name: refine(describe, (pair.first.image, pair.second.image), unrefined, view, params),
+        f"{name}_unrefined": unrefined,
+        f"{name}_single_pass": match(describe, pair.first, pair.second, SAME_VIEW, single),
+    }
 
-    def staged(name: str, describe: Describe) -> dict[str, Matches]:
-        view = find_view(describe, pair.first, pair.second, params)
-        unrefined = match(describe, pair.first, pair.second, view, params.scales)
-        return {
-            name: refine(describe, (pair.first.image, pair.second.image), unrefined, view, params),
-            f"{name}_unrefined": unrefined,
-            f"{name}_single_pass": match(describe, pair.first, pair.second, 1, [1]),
-        }
 
-    sifts = {"sift": sift_matches(*pair.sifts), "root_sift": sift_matches(*pair.sifts, power=0.5)}
-    return staged("model", model) | staged("untrained", untrained) | staged("raw_patches", raw_patches) | sifts
+def learnt(name: str, describe: Describe, pair: Pair, params: MatchParams) -> dict[str, Matches]:
+    """A network's matches. `unweighted` is without `match.contrast`, and not refined."""
+    view, plain = find_view(describe, pair.first, pair.second, params), params.model_copy(update={"contrast": 0})
+    unweighted = match(describe, pair.first, pair.second, view, plain)
+    return by_stage(name, describe, pair, view, params) | {f"{name}_unweighted": unweighted}
+
+
+def baselines(pair: Pair, params: MatchParams) -> dict[str, Matches]:
+    """Raw patches search for the view as a network does. SIFT has its own scale and orientation at each keypoint.
+
+    Raw patches are plain correlation. `weighted` is with `match.contrast` too, and not refined.
+    """
+    view = find_view(multiscale(raw_patches, (1, 0.5)), pair.first, pair.second, params)
+    weighted = params.model_copy(update={"scales": RAW_SCALES})
+    return by_stage("raw_patches", raw_patches, pair, view, weighted.model_copy(update={"contrast": 0})) | {
+        "raw_patches_weighted": match(raw_patches, pair.first, pair.second, view, weighted),
+        "sift": sift_matches(*pair.sifts),
+        "root_sift": sift_matches(*pair.sifts, power=0.5),
+    }
+
+
+def scores(pair: Pair, by_method: Mapping[str, Matches]) -> list[dict[str, str | float]]:
+    """A row for each method."""
+    where = {"sequence": pair.sequence, "image": pair.number}
+    return [{**where, "method": name, **accuracy(matches, pair.homography)} for name, matches in by_method.items()]
 
 
 LINES = 40
@@ -111,15 +133,15 @@ LINES = 40
 def draw_matches(pair: Pair, matches: Matches) -> np.ndarray:
     right = (errors(matches, pair.homography) <= 3).cpu().numpy()
     colours = np.where(right, "lime", "red")
-    first, second = pair.first.image.cpu().numpy(), pair.second.image.cpu().numpy()
+    first, second = (each.image.clamp(0, 1).permute(1, 2, 0).cpu().numpy() for each in (pair.first, pair.second))
     offset = round(1.03 * first.shape[1])
-    canvas = np.ones((max(len(first), len(second)), offset + second.shape[1]), np.float32)
+    canvas = np.ones((max(len(first), len(second)), offset + second.shape[1], 3), np.float32)
     canvas[: len(first), : first.shape[1]], canvas[: len(second), offset:] = first, second
     ends = np.stack([matches.first.cpu().numpy(), matches.second.cpu().numpy() + np.array([offset, 0])])
 
     drawn = figure(10, 5.2)
     axes = drawn.subplots()
-    axes.imshow(canvas, cmap="gray", vmin=0, vmax=1)
+    axes.imshow(canvas)
     for points in ends:
         axes.scatter(points[:, 0], points[:, 1], s=4, c=colours, linewidths=0)
     for index in np.linspace(0, len(right) - 1, min(LINES, len(right))).astype(int):  # from the best to the worst

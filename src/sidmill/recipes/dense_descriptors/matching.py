@@ -1,24 +1,30 @@
-"""Matching two images: undo the rotation and zoom between them, keep the mutual nearest neighbours, and refine them.
+"""Matching two images whose view is known: undo it, keep the mutual nearest neighbours, and refine them.
 
+A view is the 2 × 2 matrix, in float64, that takes a small step in the first image to the same step in the second.
 Every method takes its keypoints from scikit-image's SIFT, at its default settings.
 """
 
-import cmath
-import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from sidmill.errors import InputError
-from sidmill.recipes.arrays import given, given_shape
-from sidmill.recipes.dense_descriptors.network import ConvMixer
-from sidmill.recipes.dense_descriptors.params import DenseDescriptorParams, MatchParams
-from sidmill.recipes.dense_descriptors.warps import fit, normalize_range, pixel_grid, project, resize, warp
+from sidmill.recipes.dense_descriptors.params import MatchParams
+from sidmill.recipes.dense_descriptors.warps import (
+    blur,
+    fine_warp,
+    grey,
+    pixel_grid,
+    project,
+    resize,
+    sample,
+    size,
+    warp,
+)
 
-MIN_SIDE = 16
+SAME_VIEW = torch.eye(2, dtype=torch.float64)
 
 
 class Sift(NamedTuple):
@@ -34,7 +40,7 @@ class Sift(NamedTuple):
 
 
 def sift(image: Tensor) -> Sift:
-    """For a grey image in 0 to 1. A blank one has no keypoints."""
+    """For an image in 0 to 1. A blank one has no keypoints."""
     try:
         from skimage.feature import SIFT
     except ModuleNotFoundError:
@@ -42,7 +48,7 @@ def sift(image: Tensor) -> Sift:
 
     found = SIFT()
     try:
-        found.detect_and_extract(image.cpu().numpy())
+        found.detect_and_extract(grey(image)[0].cpu().numpy())
     except RuntimeError:  # raised when it finds no keypoints
         return Sift(image.new_empty(0, 2), image.new_empty(0, 128))
     # It doubles the image first, and then only halves the positions, which leaves them a quarter of a pixel too far.
@@ -52,14 +58,11 @@ def sift(image: Tensor) -> Sift:
 
 Describe = Callable[[Tensor, Tensor], Tensor]  # an image and (count, 2) points → (count, dimensions) unit vectors
 
-SEARCH_SIDE = 256  # the search runs on copies of about this size
-SEARCH_POINTS = 400
 REFINED_AT_ONCE = 2**18  # candidate points
-VOTE_RADIUS, MEAN_RADIUS = 0.3, 0.5  # distances from a view, as shares of its length
 
 
 class Features(NamedTuple):
-    """A grey image in 0 to 1, and its (count, 2) keypoints."""
+    """An image in 0 to 1, and its (count, 2) keypoints."""
 
     image: Tensor
     points: Tensor
@@ -87,89 +90,77 @@ def mutual_nearest(first: Tensor, second: Tensor, block: int = 1024) -> tuple[Te
     return rows[mutual], forward[mutual], scores[mutual]
 
 
-def describe_keypoints(describe: Describe, features: Features, scale: float, angle: float = 0.0) -> Tensor:
-    """The descriptors of the keypoints, in a copy of the image that is shrunk to `scale` and turned by `angle`."""
-    image, homography = resize(features.image, scale)
-    if angle:
-        cos, sin = math.cos(angle), math.sin(angle)
-        turn = torch.tensor([[cos, -sin, 0], [sin, cos, 0], [0, 0, 1]])
-        corners = project(turn, pixel_grid(2, 2) * (torch.tensor(image.shape[::-1]) - 1))
+def alike(first: Features, second: Features) -> tuple[Features, Features]:
+    """Both in grey, if either is."""
+    if len(first.image) == len(second.image):
+        return first, second
+    return first._replace(image=grey(first.image)), second._replace(image=grey(second.image))
+
+
+def transformed(features: Features, matrix: Tensor) -> Features:
+    """The image and its points under a 2 × 2 `matrix` that enlarges nothing, on a canvas that holds all of it."""
+    longest, shortest = torch.linalg.svdvals(matrix).tolist()
+    image, homography = resize(features.image, round(longest, 9))
+    if not torch.allclose(rest := matrix / longest, SAME_VIEW, atol=1e-9):
+        turn = torch.block_diag(rest.float(), torch.ones(1))
+        corners = project(turn, pixel_grid(2, 2) * (size(image) - 1))
         turn[:2, 2] = -corners.amin(0)
         width, height = (corners.amax(0) - corners.amin(0) + 1).round().int().tolist()
-        image, homography = warp(image, turn, height, width), turn @ homography
-    return describe(image, project(homography, features.points))
+        image = (fine_warp if shortest < 0.7 * longest else warp)(image, turn, height, width)
+        homography = turn @ homography
+    return Features(image, project(homography, features.points))
 
 
-def _scales(zoom: float) -> tuple[float, float]:
-    """By how much to shrink each image, if the second shows the scene `zoom` times as large as the first."""
-    return min(1.0, zoom), min(1.0, 1 / zoom)
+def common_frame(view: Tensor) -> tuple[Tensor, Tensor]:
+    """A matrix for each image, under which they look alike. Along each axis, the one with more detail is shrunk."""
+    after, stretches, before = torch.linalg.svd(view)
+    return after * stretches.clamp(max=1) @ before, after / stretches.clamp(min=1) @ after.T
 
 
-def find_view(describe: Describe, first: Features, second: Features, params: MatchParams) -> complex:
-    """The zoom × exp(i × angle) that takes the first image to the second.
-
-    Small copies are matched under each rotation and zoom. Any two matches imply a rotation and zoom of their own, and
-    vote for the view if they are close to it. The view with the most votes is then moved to the mean of those near it.
-    """
-    if (params.rotations == 1 and params.max_zoom == 1) or not len(first.points) or not len(second.points):
-        return 1
-    steps = math.ceil(2 * math.log2(params.max_zoom))  # of √2 at most
-    zooms = [params.max_zoom ** (step / max(1, steps)) for step in range(-steps, steps + 1)]
-    base = min(1.0, SEARCH_SIDE / min(first.image.numel(), second.image.numel()) ** 0.5)
-    points = [_subsample(first.points), _subsample(second.points)]
-    copies = zip((resize(first.image, base), resize(second.image, base)), points, strict=True)
-    one, other = (Features(image, project(homography, own)) for (image, homography), own in copies)
-    upright = {scale: describe_keypoints(describe, other, scale) for scale in {_scales(zoom)[1] for zoom in zooms}}
-
-    best, most, ratios = complex(1), 0, torch.empty(0)
-    for angle in (math.tau * turn / params.rotations for turn in range(params.rotations)):
-        turned = {
-            scale: describe_keypoints(describe, one, scale, angle) for scale in {_scales(zoom)[0] for zoom in zooms}
-        }
-        for zoom in zooms:
-            rows, columns, _ = mutual_nearest(turned[_scales(zoom)[0]], upright[_scales(zoom)[1]])
-            view, implied = cmath.rect(zoom, angle), _implied_views(points[0][rows], points[1][columns])
-            if (votes := int(((implied / view - 1).abs() < VOTE_RADIUS).sum())) > most:
-                best, most, ratios = view, votes, implied
-    # Under a tilt the votes lie on a circle. A wider window takes in all of it, and moves to its centre.
-    for _ in range(3):
-        if len(near := ratios[(ratios / best - 1).abs() < MEAN_RADIUS]):
-            best = complex(near.mean())
-    return best
-
-
-def _subsample(points: Tensor) -> Tensor:
-    return points[torch.linspace(0, len(points) - 1, min(len(points), SEARCH_POINTS)).long()]
-
-
-def _implied_views(first: Tensor, second: Tensor) -> Tensor:
-    """For each two matches, the line between them in the second image over that in the first, as complex numbers."""
-    one, other = (torch.view_as_complex(points.cpu().contiguous()) for points in (first, second))
-    left, right = torch.triu_indices(len(one), len(one), 1)
-    return (other[left] - other[right]) / (one[left] - one[right])
-
-
-def _multiscale(describe: Describe, scales: Sequence[float]) -> Describe:
+def multiscale(describe: Describe, scales: Sequence[float]) -> Describe:
     """The descriptors at all `scales`, end to end."""
 
     def at_all_scales(image: Tensor, points: Tensor) -> Tensor:
         copies = (resize(image, scale) for scale in scales)
-        return torch.cat([describe(copy, project(homography, points)) for copy, homography in copies], 1)
+        parts = [describe(copy, project(homography, points)) for copy, homography in copies]
+        return torch.cat(parts, 1) / len(scales) ** 0.5
 
     return at_all_scales
 
 
-def match(describe: Describe, first: Features, second: Features, view: complex, scales: Sequence[float]) -> Matches:
-    """The mutual nearest keypoints, best first, once `view` is undone. No match is filtered by position or score."""
-    (one, other), pooled = _scales(abs(view)), _multiscale(describe, scales)
-    rows, columns, sums = mutual_nearest(
-        describe_keypoints(pooled, first, one, cmath.phase(view)), describe_keypoints(pooled, second, other)
-    )
-    return _best_first(first.points[rows], second.points[columns], sums / len(scales))
+def strength(features: Features, contrast: float) -> Tensor:
+    """From 0 at a point on flat ground to 1 where the contrast around it is far above `contrast` × the image's."""
+    image = grey(features.image)
+    small, homography = resize(image, 1 / 3)
+    moments = blur(torch.cat([small, small.square()]), 2)
+    mean, square = sample(moments[None], project(homography, features.points)[None])[0].unbind(1)
+    variance = (square - mean.square()).clamp(min=0)
+    return (variance / (variance + contrast**2 * image.var() + 1e-12)).sqrt()
+
+
+def match(describe: Describe, first: Features, second: Features, view: Tensor, params: MatchParams) -> Matches:
+    """The mutual nearest keypoints, best first, once `view` is undone. No match is filtered by position or score.
+
+    With `params.contrast`, each descriptor's length is its `strength`, and nearness is Euclidean. The short descriptors
+    of faint keypoints are then nearest to those that have no true match, which so seldom pair up with each other.
+    """
+    frames = [transformed(*each) for each in zip((first, second), common_frame(view), strict=True)]
+    one, other = (multiscale(describe, params.scales)(*frame) for frame in frames)
+    if params.contrast:
+        x, y = (
+            each * strength(frame, params.contrast)[:, None] for each, frame in zip((one, other), frames, strict=True)
+        )
+        # With two more columns, the product of two rows is minus half their squared distance.
+        x = torch.column_stack([x, -x.square().sum(1) / 2, x.new_ones(len(x))])
+        y = torch.column_stack([y, y.new_ones(len(y)), -y.square().sum(1) / 2])
+        rows, columns, _ = mutual_nearest(x, y)
+    else:
+        rows, columns, _ = mutual_nearest(one, other)
+    return _best_first(first.points[rows], second.points[columns], (one[rows] * other[columns]).sum(1))
 
 
 def refine(
-    describe: Describe, images: tuple[Tensor, Tensor], matches: Matches, view: complex, params: MatchParams
+    describe: Describe, images: tuple[Tensor, Tensor], matches: Matches, view: Tensor, params: MatchParams
 ) -> Matches:
     """Move each second point to the place nearby that is most like the first. No match is added or dropped.
 
@@ -177,17 +168,18 @@ def refine(
     """
     if not params.refine or not len(matches.first):
         return matches
-    one, other = _scales(abs(view))
+    one, other = common_frame(view)
     offsets = pixel_grid(2 * params.refine + 1, 2 * params.refine + 1).to(matches.second) - params.refine
     lengths, order = offsets.norm(dim=1).sort(stable=True)  # so that of equals, the nearest wins
-    last = matches.second.new_tensor(images[1].shape[::-1]) - 1
-    places = (matches.second[:, None] + offsets[order[lengths <= params.refine]] / other).clamp(min=0).minimum(last)
-    sums, size = places.new_zeros(places.shape[:2]), REFINED_AT_ONCE // places.shape[1]
-    for pooled in (_multiscale(describe, [scale]) for scale in params.scales):
-        wanted = describe_keypoints(pooled, Features(images[0], matches.first), one, cmath.phase(view))
-        for total, own, near in zip(sums.split(size), wanted.split(size), places.split(size), strict=True):
-            found = describe_keypoints(pooled, Features(images[1], near.flatten(0, 1)), other)
-            total += (found.unflatten(0, near.shape[:2]) @ own[:, :, None])[..., 0]
+    steps = offsets[order[lengths <= params.refine]] @ other.inverse().T.to(offsets)
+    places = (matches.second[:, None] + steps).clamp(min=0).minimum(size(images[1]).to(steps) - 1)
+    first = transformed(Features(images[0], matches.first), one)
+    image, candidates = transformed(Features(images[1], places), other)
+    sums, count = places.new_zeros(places.shape[:2]), REFINED_AT_ONCE // places.shape[1]
+    for at_scale in (multiscale(describe, [scale]) for scale in params.scales):
+        parts = (each.split(count) for each in (sums, at_scale(*first), candidates))
+        for total, own, near in zip(*parts, strict=True):
+            total += (at_scale(image, near.flatten(0, 1)).unflatten(0, near.shape[:2]) @ own[:, :, None])[..., 0]
     best, chosen = sums.max(1)
     return _best_first(matches.first, places[torch.arange(len(places)), chosen], best / len(params.scales))
 
@@ -195,47 +187,3 @@ def refine(
 def _best_first(first: Tensor, second: Tensor, scores: Tensor) -> Matches:
     order = scores.argsort(descending=True, stable=True)
     return Matches(first[order], second[order], scores[order])
-
-
-LUMA = (0.299, 0.587, 0.114)
-MAX_KEYPOINTS = 100_000
-
-
-@torch.no_grad()
-def predict(net: ConvMixer, params: DenseDescriptorParams, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """`image1` and `image2`, and perhaps `keypoints1` and `keypoints2` → `points1`, `points2` and `scores`."""
-    (first, first_back), (second, second_back) = (_features(inputs, number, params.data.max_side) for number in (1, 2))
-    view = find_view(net.describe, first, second, params.match)
-    matches = match(net.describe, first, second, view, params.match.scales)
-    if "keypoints2" not in inputs:  # the caller's keypoints are not moved
-        matches = refine(net.describe, (first.image, second.image), matches, view, params.match)
-    return {
-        "points1": project(first_back, matches.first).numpy(),
-        "points2": project(second_back, matches.second).numpy(),
-        "scores": matches.scores.numpy(),
-    }
-
-
-def _features(inputs: Mapping[str, Any], number: int, max_side: int) -> tuple[Features, Tensor]:
-    """With the homography back to the image as it was given."""
-    whole = _grey(inputs, f"image{number}")
-    image, shrinking = fit(normalize_range(whole), max_side)
-    if min(image.shape) < MIN_SIDE:
-        raise InputError(f'"image{number}" has shape {tuple(whole.shape)}. It is too small or too narrow to match.')
-    if (name := f"keypoints{number}") not in inputs:
-        return Features(image, sift(image).keypoints), shrinking.inverse()
-    points = given(inputs, name, "count", 2)
-    if len(points) > MAX_KEYPOINTS:
-        raise InputError(f'"{name}" has {len(points):,} points, and the limit is {MAX_KEYPOINTS:,}.')
-    if ((points < -0.5) | (points > torch.tensor(whole.shape[::-1]) - 0.5)).any():
-        raise InputError(f'"{name}" has a point outside its image. A point is (x, y): the column, then the row.')
-    return Features(image, project(shrinking, points)), shrinking.inverse()
-
-
-def _grey(inputs: Mapping[str, Any], name: str) -> Tensor:
-    if len(given_shape(inputs, name)) < 3:
-        return given(inputs, name, "height", "width")
-    image = given(inputs, name, "height", "width", "channels")
-    if image.shape[2] not in (1, 3, 4):
-        raise InputError(f'"{name}" has shape {tuple(image.shape)}. Its last axis must be grey, RGB or RGBA.')
-    return image[..., 0] if image.shape[2] == 1 else image[..., :3] @ torch.tensor(LUMA)

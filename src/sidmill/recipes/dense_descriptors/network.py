@@ -1,18 +1,109 @@
-"""A ConvMixer that gives a descriptor for every pixel of a grey image, and its two losses.
+"""The networks. Each gives a unit descriptor at any point of an image, whole pixel or not."""
 
-The ranking loss is 1 − the average precision with which a pixel ranks its true match first. The pyramid loss is
-unsupervised: a large patch should have one match, on which all of its parts agree.
-"""
+from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sidmill.recipes.dense_descriptors.params import ModelParams
-from sidmill.recipes.dense_descriptors.warps import pixel_grid, project, sample
+from sidmill.recipes.dense_descriptors.backbones import BACKBONES
+from sidmill.recipes.dense_descriptors.params import DenseDescriptorParams, ModelParams
+from sidmill.recipes.dense_descriptors.warps import LUMA, pixel_grid, sample
 
-STRIDE = 4  # pixels per cell
 DIMENSIONS = 128
+POINTS_AT_ONCE = 2048  # so that their features stay in a processor's cache
+
+
+def unit(vectors: Tensor) -> Tensor:
+    """Of length 1 along the last axis. Its backward is faster than that of `functional.normalize`."""
+    return vectors * ((vectors * vectors).sum(-1, keepdim=True) + 1e-12).rsqrt()
+
+
+def opponent_colours(images: Tensor) -> Tensor:
+    """Grey or RGB images as brightness, red − green, and yellow − blue."""
+    mixing = images.new_tensor([LUMA, (0.5, -0.5, 0), (0.25, 0.25, -0.5)])
+    with torch.autocast(images.device.type, enabled=False):
+        return (mixing @ images.expand(-1, 3, -1, -1).flatten(2)).unflatten(2, images.shape[2:])
+
+
+class Network(nn.Module, ABC):
+    @abstractmethod
+    def maps(self, images: Tensor) -> list[Tensor]:
+        """All that is computed once for (batch, channels, height, width) `images` in 0 to 1, grey or RGB."""
+
+    @abstractmethod
+    def read(self, maps: list[Tensor], points: Tensor) -> Tensor:
+        """The vectors at (batch, count, 2) `points`: (batch, count, 128)."""
+
+    def forward(self, images: Tensor, points: Tensor) -> Tensor:
+        maps = self.maps(images)
+        return torch.cat([unit(self.read(maps, part).float()) for part in points.split(POINTS_AT_ONCE, 1)], 1)
+
+    def describe(self, image: Tensor, points: Tensor) -> Tensor:
+        """The (count, 128) descriptors of one image at (count, 2) `points`."""
+        return self(image[None], points[None])[0]
+
+
+def build(params: DenseDescriptorParams) -> Network:
+    if params.model.network == "convmixer":
+        return ConvMixer(params.model, params.data.colour)
+    return PatchNetwork(params.model)
+
+
+SPACINGS = (1.5, 3, 6, 12)  # pixels between the samples of each patch
+COLOUR_SIDE = 3  # colour changes slowly, so it has fewer samples, twice as far apart
+
+
+class PatchNetwork(Network):
+    """A perceptron over patches of four sizes around the point, and over a backbone's features there if it has one.
+
+    The patches are read at the very point, not between the cells of a map, so the descriptor is sharp in position.
+    """
+
+    def __init__(self, params: ModelParams) -> None:
+        super().__init__()
+        self.side, width = params.kernel, params.width
+        self.backbone = BACKBONES[params.network]() if params.network in BACKBONES else None
+        inputs = len(SPACINGS) * (self.side**2 + 2 * COLOUR_SIDE**2 + 1)
+        inputs += self.backbone.features if self.backbone else 0
+        self.stem = nn.Sequential(nn.Linear(inputs, width), nn.ReLU())
+        self.mixers = nn.Sequential(
+            *(nn.Sequential(nn.Linear(width, width), nn.ReLU()) for _ in range(1, params.depth))
+        )
+        self.head, self.shortcut = nn.Linear(width, DIMENSIONS), nn.Linear(inputs, DIMENSIONS)
+
+    def maps(self, images: Tensor) -> list[Tensor]:
+        """The images, each smaller copy of them, and the backbone's maps."""
+        levels = [opponent_colours(images)]
+        for spacing in SPACINGS:
+            size = [max(1, round(side / spacing)) for side in images.shape[2:]]
+            levels.append(functional.interpolate(levels[-1], size, mode="bilinear", antialias=True))
+        return levels + (self.backbone(images) if self.backbone else [])
+
+    def read(self, maps: list[Tensor], points: Tensor) -> Tensor:
+        levels, deep = maps[1 : 1 + len(SPACINGS)], maps[1 + len(SPACINGS) :]
+        size = points.new_tensor(maps[0].shape[:1:-1])
+
+        def patch(level: Tensor, side: int, spacing: float, floor: float) -> tuple[Tensor, Tensor]:
+            """Standardised, and the factor that did so. The floor keeps the noise in flat areas small."""
+            offsets = (pixel_grid(side, side).to(points) - side // 2) * (2 * spacing / size)
+            grid = ((points + 0.5) * (2 / size) - 1)[:, :, None] + offsets
+            values = functional.grid_sample(level, grid, padding_mode="border", align_corners=False).transpose(1, 2)
+            values = (values - values.mean(3, keepdim=True)).flatten(2)
+            factor = (values.square().mean(2, keepdim=True) + floor**2).rsqrt()
+            return values * factor, factor
+
+        features = []
+        for level, spacing in zip(levels, SPACINGS, strict=True):
+            brightness, factor = patch(level[:, :1], self.side, spacing, 0.01)
+            features += [brightness, patch(level[:, 1:], COLOUR_SIDE, 2 * spacing, 0.02)[0], 2.5 - factor.log()]
+        if self.backbone:
+            features += [functional.layer_norm(each, each.shape[2:]) for each in self.backbone.read(deep, points)]
+        inputs = torch.cat(features, 2)
+        return self.shortcut(inputs) + self.head(self.mixers(self.stem(inputs)))
+
+
+STRIDE = 4  # pixels per cell of the ConvMixer
 
 
 def local_contrast(images: Tensor) -> Tensor:
@@ -58,147 +149,26 @@ def _smooth_filters(count: int, side: int) -> Tensor:
     return torch.cat([signed, torch.randn(count, side, side) / (2 * side)])[:count, None]
 
 
-class ConvMixer(nn.Module):
-    """From random weights, the descriptors collapse into about 20 dimensions. So it starts as a bank of filters."""
+class ConvMixer(Network):
+    """PUMP's network. From random weights descriptors collapse into about 20 dimensions, so it starts as filters."""
 
-    def __init__(self, params: ModelParams) -> None:
+    def __init__(self, params: ModelParams, colour: bool) -> None:
         super().__init__()
-        self.stem = _layer(_smooth_filters(params.width, 2 * STRIDE), bias=0.0, stride=STRIDE)
+        self.colour, filters = colour, _smooth_filters(params.width, 2 * STRIDE)
+        if colour:
+            filters = (
+                filters * torch.cat([torch.ones(params.width, 1), torch.randn(params.width, 2) / 4], 1)[..., None, None]
+            )
+        self.stem = _layer(filters, bias=0.0, stride=STRIDE)
         self.mixers = nn.Sequential(*(Mixer(params.width, params.kernel) for _ in range(params.depth)))
         self.head = nn.Conv2d(params.width, DIMENSIONS, 1, bias=False)
         nn.init.orthogonal_(self.head.weight)
 
-    def forward(self, images: Tensor) -> Tensor:
-        """(batch, height, width) in 0 to 1 → (batch, 128, height / 4, width / 4), rounded up, not yet unit."""
-        _, height, width = images.shape
-        whole = functional.pad(images[:, None], (0, -width % STRIDE, 0, -height % STRIDE), "replicate")
-        cells = self.stem(local_contrast(whole).to(memory_format=torch.channels_last))
-        return self.head(self.mixers(cells))
+    def maps(self, images: Tensor) -> list[Tensor]:
+        height, width = images.shape[2:]
+        channels = opponent_colours(images) if self.colour else images
+        whole = functional.pad(channels, (0, -width % STRIDE, 0, -height % STRIDE), "replicate")
+        return [self.head(self.mixers(self.stem(local_contrast(whole).to(memory_format=torch.channels_last))))]
 
-    def describe(self, image: Tensor, points: Tensor) -> Tensor:
-        """The (count, 128) descriptors of one image at (count, 2) `points`."""
-        return descriptors(self(image[None]), points[None])[0]
-
-
-def descriptors(cells: Tensor, points: Tensor) -> Tensor:
-    """The unit descriptors at (batch, count, 2) `points`, interpolated between the network's cells."""
-    return unit(sample(cells, points, STRIDE))
-
-
-def unit(vectors: Tensor) -> Tensor:
-    """Of length 1 along the last axis. Its backward is faster than that of `functional.normalize`."""
-    return vectors * ((vectors * vectors).sum(-1, keepdim=True) + 1e-12).rsqrt()
-
-
-BINS = 20
-POSITIVE_RADIUS = 2
-RING = (4, 7)
-QUERY_SHARE = 0.4  # of the cells of a view
-DISTRACTORS = 320  # from the step's own batch
-
-
-def average_precision(positives: Tensor, negatives: Tensor, bins: int = BINS) -> Tensor:
-    """For each row of scores from 0 to 1, its AP, made differentiable by sharing each score between two bins.
-
-    A positive counts as a whole in its own rank. Counting its shares there would pull it to the nearest bin's centre.
-    """
-    own = _histogram(positives.reshape(-1, 1), bins).unflatten(0, positives.shape)  # (rows, positives, bins)
-    hits = 1 + (own.sum(1, keepdim=True) - own).cumsum(2)
-    misses = _histogram(negatives, bins).cumsum(1)[:, None]
-    return (own * hits / (hits + misses)).sum(2).mean(1)
-
-
-def _histogram(scores: Tensor, bins: int) -> Tensor:
-    """The first bin is centred on 1 and the last on 0. It also takes all that is lower."""
-    place = ((1 - scores) * (bins - 1)).clamp(0, bins - 1)
-    index = place.detach().clamp(max=bins - 2).long()
-    empty = scores.new_zeros(len(scores), bins - 1)
-    count, passed_on = empty.scatter_add(1, index, torch.ones_like(place)), empty.scatter_add(1, index, place - index)
-    return functional.pad(count - passed_on, (0, 1)) + functional.pad(passed_on, (1, 0))
-
-
-class RankingLoss(nn.Module):
-    """Its state is a memory of descriptors from the latest steps, which serve as further distractors."""
-
-    memory: Tensor
-
-    def __init__(self, memory: int) -> None:
-        super().__init__()
-        self.register_buffer("memory", torch.zeros(memory, DIMENSIONS))  # zeros score 0, so they rank last
-
-    def forward(self, first: Tensor, second: Tensor, homography: Tensor) -> Tensor:
-        """For the cells of two batches of square views, and the homographies from the first to the second."""
-        pairs, _, across, _ = second.shape
-        cells, device = across**2, second.device
-        centres = pixel_grid(across, across).to(device) * STRIDE + (STRIDE - 1) / 2
-        candidates = unit(second.permute(0, 2, 3, 1).flatten(1, 2))  # (pairs, cells, dimensions)
-
-        # A query's true match is drawn near a cell of the second view, its positive, and traced back to the first.
-        chosen = torch.rand(pairs, cells).argsort(1)[:, : int(QUERY_SHARE * cells)].to(device)
-        away = torch.polar(POSITIVE_RADIUS * torch.rand(chosen.shape) ** 2, torch.rand(chosen.shape) * 2 * torch.pi)
-        targets = centres[chosen] + torch.view_as_real(away).to(device)
-        sources = project(homography.inverse(), targets)
-        seen = ((sources >= 0) & (sources <= across * STRIDE - 1)).all(2)
-        queries = descriptors(first, sources)
-
-        # The 5 × 5 cells around the positive hold the ring. Those that wrap around a row are too far to be on it.
-        around = chosen[..., None] + (pixel_grid(5, 5) - 2).long().mul(torch.tensor([1, across])).sum(1).to(device)
-        distance = (centres[around % cells] - targets[:, :, None]).norm(dim=3)
-        nearby = (queries @ candidates.mT).gather(2, around % cells)
-        positives = nearby[seen][:, around.shape[2] // 2, None]
-        ring = (nearby * ((distance >= RING[0]) & (distance <= RING[1])))[seen]
-
-        drawn = torch.randperm(pairs * cells)[:DISTRACTORS].to(device)
-        distractors = candidates.flatten(0, 1).index_select(0, drawn)
-        same_view = seen.nonzero()[:, :1] == drawn // cells
-        too_near = same_view & (torch.cdist(targets[seen], centres[drawn % cells]) <= RING[1])
-        queries = queries[seen]
-        negatives = torch.cat([ring, queries @ distractors.T * ~too_near, queries @ self.memory.clone().T], 1)
-        self.memory.copy_(torch.cat([distractors.detach(), self.memory])[: len(self.memory)])
-        return (1 - average_precision(positives, negatives)).sum() / max(1, len(positives))
-
-
-PATCH = 2  # cells along the side of the smallest patch
-POWER = 1.5
-EPSILON = 0.03
-
-
-def correlation(first: Tensor, second: Tensor) -> Tensor:
-    """The mean cosine between each patch of `first` and `second` at each position, for two batches of cells.
-
-    The result is (pairs, patch rows, patch columns, rows, columns). A position is that of a patch's top left cell.
-    """
-    pairs, _, rows, columns = first.shape
-    first, second = (unit(cells.permute(0, 2, 3, 1)) for cells in (first, second))
-    cosines = first.flatten(1, 2) @ second.flatten(1, 2).mT
-    top, bottom = cosines.view(pairs, rows // PATCH, PATCH, columns // PATCH, PATCH, *second.shape[1:3]).unbind(2)
-    left, right = (top[..., :-1, :] + bottom[..., 1:, :]).unbind(3)
-    return (left[..., :-1] + right[..., 1:]) / PATCH**2
-
-
-def pyramid(volume: Tensor, levels: int) -> Tensor:
-    """The correlation maps of patches that are 2 ** `levels` times as large, and whose parts may each move a little.
-
-    A parent has the index and the position of its top left child. Each level halves the maps and doubles the patches,
-    so the other children are always one position further on, and ever more patches further on.
-    """
-    for level in range(levels):
-        apart = 2**level
-        pooled = functional.max_pool2d(volume.flatten(1, 2), 3, 2, 1).unflatten(1, volume.shape[1:3])
-        pooled = functional.pad(pooled, (0, 1, 0, 1))  # a child outside the image matches nothing
-        stacked = pooled[:, :-apart, :, :-1] + pooled[:, apart:, :, 1:]
-        children = stacked[:, :, :-apart, :, :-1] + stacked[:, :, apart:, :, 1:]
-        volume = (children / 4).relu() ** POWER
-    return volume
-
-
-def uniqueness(maps: Tensor) -> Tensor:
-    """Near 1 for a map, in the last two axes, with one strong peak; 1 / n for n equal peaks, and 0 for none."""
-    shares = maps / (maps.sum((-2, -1), keepdim=True) + EPSILON)
-    return shares.square().sum((-2, -1))
-
-
-def pyramid_loss(first: Tensor, second: Tensor) -> Tensor:
-    """Minus the mean uniqueness of the top level, whose patches are at most half as wide as the view."""
-    levels = (first.shape[2] // (2 * PATCH)).bit_length() - 1
-    return -uniqueness(pyramid(correlation(first, second), levels)).mean()
+    def read(self, maps: list[Tensor], points: Tensor) -> Tensor:
+        return sample(maps[0], points, STRIDE)

@@ -1,4 +1,4 @@
-"""The recipe: a ConvMixer, trained on warped crops by a ranking loss and a pyramid loss."""
+"""The recipe: a descriptor for every pixel, trained on warped crops by a ranking loss and a pyramid loss."""
 
 from collections.abc import Mapping
 from functools import cached_property, partial
@@ -12,11 +12,13 @@ from torch import Tensor
 from sidmill.engine import Headline, Progress, Watch
 from sidmill.recipes.built_in import BuiltIn, Predictor, Tensors
 from sidmill.recipes.dense_descriptors.data import scenes, split
-from sidmill.recipes.dense_descriptors.evaluation import Pair, accuracy, by_method, draw_matches, pairs
-from sidmill.recipes.dense_descriptors.matching import Matches, match, predict, refine
-from sidmill.recipes.dense_descriptors.network import ConvMixer, RankingLoss, pyramid_loss
+from sidmill.recipes.dense_descriptors.evaluation import Pair, accuracy, baselines, draw_matches, learnt, pairs, scores
+from sidmill.recipes.dense_descriptors.losses import RankingLoss, cell_centres, pyramid_loss, training_points
+from sidmill.recipes.dense_descriptors.matching import Matches, match
+from sidmill.recipes.dense_descriptors.network import Network, build
 from sidmill.recipes.dense_descriptors.params import PRESETS, DenseDescriptorParams
-from sidmill.recipes.dense_descriptors.warps import Crops, fit
+from sidmill.recipes.dense_descriptors.predict import predict
+from sidmill.recipes.dense_descriptors.warps import Crops, fit, project
 
 BASELINES = ("raw_patches", "untrained", "sift", "root_sift")
 MAX_VOLUME = 2**22  # correlations in one subgraph of the pyramid loss, unless a single pair has more
@@ -30,10 +32,10 @@ class DenseDescriptors(BuiltIn):
 
     def __init__(self, params: DenseDescriptorParams, prepared: Tensors) -> None:
         super().__init__(params, prepared)
-        self.net, self.ranking = ConvMixer(params.model), RankingLoss(params.loss.memory)
+        self.net, self.ranking = build(params), RankingLoss(params.loss.memory)
         self.initial_weights = {name: tensor.clone() for name, tensor in self.net.state_dict().items()}
         photographs = [prepared[f"training/{index}"] for index in range(len(prepared["anchors"]))]
-        self.crops = Crops(photographs, prepared["anchors"], params.data.crop)
+        self.crops = Crops(photographs, prepared["anchors"], params.data.crop, params.data.colour)
         self.validation_scenes, self.test_scenes = scenes(prepared, "validation"), scenes(prepared, "test")
 
     @classmethod
@@ -45,18 +47,23 @@ class DenseDescriptors(BuiltIn):
 
     def step(self, batch: Mapping[str, Tensor], progress: Progress) -> dict[str, Tensor]:
         """Each loss runs backward as far as the network's output and is freed. The network then runs backward once."""
-        output = self.net(batch["views"].flatten(0, 1)).float()
-        first, second = (cells.requires_grad_() for cells in output.detach().chunk(2))
-        weight = self.params.loss.unsupervised
+        side, homography, weight = self.params.data.crop, batch["homography"], self.params.loss.unsupervised
+        sources, places = training_points(side, homography)
+        points, count, grid = torch.cat([sources, places]), sources.shape[1], cell_centres(side).to(sources)
+        if weight:
+            points = torch.cat([points, grid.flatten(0, 1).expand(len(points), -1, -1)], 1)
+        output = self.net(batch["views"].flatten(0, 1), points)
+        detached = output.detach().requires_grad_()
         with torch.autocast(self.device.type, enabled=False):
-            ranking = self.ranking(first, second, batch["homography"])
+            first, second = detached[:, :count].chunk(2)
+            ranking = self.ranking(first, second, project(homography, sources), places, side)
             progress.backward(ranking)
             losses = {"loss": ranking.detach(), "ranking": ranking.detach()}
             if weight:
+                first, second = detached[:, count:].mT.unflatten(2, grid.shape[:2]).chunk(2)
                 losses["pyramid"] = self._pyramid_backward(first, second, weight, progress)
                 losses["loss"] = losses["ranking"] + weight * losses["pyramid"]
-            assert first.grad is not None and second.grad is not None
-            output.backward(torch.cat([first.grad, second.grad]))  # `progress.backward` has scaled them already
+            output.backward(detached.grad)  # `progress.backward` has scaled it already
         return losses
 
     @staticmethod
@@ -76,9 +83,7 @@ class DenseDescriptors(BuiltIn):
 
     def _validation_matches(self, pair: Pair) -> Matches:
         # The true view stands in for the search, which would take most of the time.
-        describe, view, params = self.net.describe, pair.true_view, self.params.match
-        matches = match(describe, pair.first, pair.second, view, params.scales)
-        return refine(describe, (pair.first.image, pair.second.image), matches, view, params)
+        return match(self.net.describe, pair.first, pair.second, pair.true_view, self.params.match)
 
     def evaluate(self, progress: Progress) -> dict[str, float]:
         rows = [accuracy(self._validation_matches(pair), pair.homography) for pair in self.validation_pairs]
@@ -88,41 +93,45 @@ class DenseDescriptors(BuiltIn):
         pair = self.validation_pairs[0]
         return {"matches": draw_matches(pair, self._validation_matches(pair))}
 
-    def untrained(self) -> ConvMixer:
+    def untrained(self) -> Network:
         """The network as it started, but with batch-norm statistics of the training data, to be a fair baseline."""
-        net, rng = ConvMixer(self.params.model).to(self.device), np.random.default_rng(self.params.seed)
+        net, rng = build(self.params).to(self.device), np.random.default_rng(self.params.seed)
         net.load_state_dict(self.initial_weights)
         count = max(2, 2**17 // self.params.data.crop**2)
         views = self.crops.batch(rng.integers(len(self.crops), size=count), rng)["views"]
         for layer in net.modules():
             if isinstance(layer, torch.nn.BatchNorm2d):
                 layer.momentum = 1.0
-        net(views.flatten(0, 1).to(self.device))
+        net.maps(views.flatten(0, 1).to(self.device))
         return net.eval()
 
     def headline(self) -> Headline:
-        untrained = self.untrained()
-        self.scores = pl.DataFrame(
-            {"sequence": pair.sequence, "image": pair.number, "method": method, **accuracy(matches, pair.homography)}
-            for pair in pairs(self.test_scenes, self.device)
-            for method, matches in by_method(pair, self.net.describe, untrained.describe, self.params.match).items()
-        )
+        nets, params, rows = {"model": self.net, "untrained": self.untrained()}, self.params.match, []
+        for pair in pairs(self.test_scenes, self.device):
+            for name, net in nets.items():
+                rows += scores(pair, learnt(name, net.describe, pair, params))
+            rows += scores(pair, baselines(pair, params))
+        self.scores = pl.DataFrame(rows)
         means = self.scores.drop("sequence", "image").group_by("method", maintain_order=True).mean()
         details = {f"{method}_{name}": value for method, name, value in means.unpivot(index="method").rows()}
-        baselines = {method: details[f"{method}_mma_3"] for method in BASELINES}
-        return Headline("mma_3", True, details["model_mma_3"], baselines, details)
+        others = {method: details[f"{method}_mma_3"] for method in BASELINES}
+        return Headline("mma_3", True, details["model_mma_3"], others, details)
 
     def export(self, folder: Path) -> None:
         self.scores.write_csv(folder / "pairs.csv")
 
     @classmethod
     def predictor(cls, params: DenseDescriptorParams, weights: Tensors) -> Predictor:
-        net = ConvMixer(params.model)
+        net = build(params)
         net.load_state_dict({name: weights[f"net.{name}"] for name in net.state_dict()})
         return partial(predict, net.eval(), params)
 
     def example(self) -> dict[str, np.ndarray]:
         """A small copy of a validation photograph, and the same after a quarter turn."""
         photograph = next(iter(self.validation_scenes.values())).images[1].float()
-        image = fit(photograph, max(64, 32 * max(photograph.shape) // min(photograph.shape)))[0].round()
+        image = (
+            fit(photograph, max(64, 32 * max(photograph.shape) // min(photograph.shape[1:])))[0]
+            .round()
+            .permute(1, 2, 0)
+        )
         return {"image1": image.numpy(), "image2": image.rot90().numpy()}

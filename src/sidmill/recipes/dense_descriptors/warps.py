@@ -1,16 +1,35 @@
 """Homographies, resampling, and pairs of views made by warping single photographs.
 
-A point is (x, y), and the centre of the top left pixel is (0, 0).
+An image is (channels, height, width), grey or RGB. A point is (x, y), and the centre of the top left pixel is (0, 0).
 """
 
+import io
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.nn import functional
+
+MIN_SIDE = 16
+LUMA = (0.299, 0.587, 0.114)
+
+
+def grey(image: Tensor) -> Tensor:
+    return image if len(image) == 1 else (image.permute(1, 2, 0) @ image.new_tensor(LUMA))[None]
+
+
+def channels(image: Tensor, colour: bool) -> Tensor:
+    """`image` in one channel, unless it has colour and that is wanted."""
+    return image if colour and not (image == image[:1]).all() else grey(image)
+
+
+def size(image: Tensor) -> Tensor:
+    """(width, height)."""
+    return torch.tensor(image.shape[:0:-1])
 
 
 def project(homography: Tensor, points: Tensor) -> Tensor:
@@ -38,15 +57,15 @@ def sample(maps: Tensor, points: Tensor, stride: int = 1) -> Tensor:
 
 
 def warp(image: Tensor, homography: Tensor, height: int, width: int, padding: str = "reflection") -> Tensor:
-    """`image` as each of (..., 3, 3) `homography` moves it, on a canvas of this size: (..., height, width)."""
-    rows, columns = image.shape
+    """`image` as each (..., 3, 3) `homography` moves it, on a canvas of this size: (..., channels, height, width)."""
+    channels, rows, columns = image.shape
     to_grid = [[2 / columns, 0, 1 / columns - 1], [0, 2 / rows, 1 / rows - 1], [0, 0, 1]]
     back = (homography.new_tensor(to_grid) @ homography.inverse()).to(image).reshape(-1, 3, 3, 1, 1)
     x, y = torch.arange(width).to(image), torch.arange(height).to(image)[:, None]
     sources = back[:, :, 0] * x + (back[:, :, 1] * y + back[:, :, 2])  # (homographies, 3, height, width)
     grid = (sources[:, :2] / sources[:, 2:]).permute(0, 2, 3, 1).flatten(0, 1)
-    read = functional.grid_sample(image[None, None], grid[None], padding_mode=padding, align_corners=False)
-    return read.reshape(*homography.shape[:-2], height, width)
+    read = functional.grid_sample(image[None], grid[None], padding_mode=padding, align_corners=False)
+    return read.reshape(channels, *homography.shape[:-2], height, width).movedim(0, -3)
 
 
 def fine_warp(image: Tensor, homography: Tensor, height: int, width: int, padding: str = "reflection") -> Tensor:
@@ -61,10 +80,10 @@ def resize(image: Tensor, factor: float) -> tuple[Tensor, Tensor]:
     """`image` at `factor` times its size, and the homography that takes its points there."""
     if factor == 1:
         return image, torch.eye(3)
-    height, width = (max(1, round(side * factor)) for side in image.shape)
-    across, down = width / image.shape[1], height / image.shape[0]
+    height, width = (max(1, round(side * factor)) for side in image.shape[1:])
+    across, down = width / image.shape[2], height / image.shape[1]
     mode = "bilinear" if factor < 1 else "bicubic"
-    resized = functional.interpolate(image[None, None], (height, width), mode=mode, antialias=factor < 1)[0, 0]
+    resized = functional.interpolate(image[None], (height, width), mode=mode, antialias=factor < 1)[0]
     return resized, torch.tensor([[across, 0, (across - 1) / 2], [0, down, (down - 1) / 2], [0, 0, 1]])
 
 
@@ -94,19 +113,18 @@ class Viewpoints:
     def draw(self, radius: float, rng: np.random.Generator) -> np.ndarray:
         """A homography that leaves the origin where it is, for a view that reaches `radius` pixels from it."""
         turn, zoom, tilt, *slope = rng.uniform(-1, 1, 5)
-        axis, squeeze = _rotation(rng.uniform(0, math.pi)), self.tilt ** (tilt / 2)
-        homography = _rotation(math.radians(self.degrees * turn)) @ axis @ np.diag([squeeze, 1 / squeeze, 1]) @ axis.T
+        axis, squeeze = rotation(rng.uniform(0, math.pi)), self.tilt ** (tilt / 2)
+        homography = rotation(math.radians(self.degrees * turn)) @ axis @ np.diag([squeeze, 1 / squeeze, 1]) @ axis.T
         homography[:2] *= self.zoom**zoom
         homography[2, :2] = np.array(slope) * self.perspective / radius
         return homography
 
 
-# Matching first finds the rotation and zoom between two images, so training covers only the remaining change.
-TRAINING = Viewpoints(degrees=15, zoom=1.25, tilt=1.8, perspective=0.05)
-HELD_OUT = Viewpoints(degrees=180, zoom=1.8, tilt=1.8, perspective=0.2)
+# Matching first finds the view between two images, so training covers only the remaining change.
+TRAINING = Viewpoints(degrees=12, zoom=1.2, tilt=1.5, perspective=0.05)
 
 
-def _rotation(angle: float) -> np.ndarray:
+def rotation(angle: float) -> np.ndarray:
     cos, sin = math.cos(angle), math.sin(angle)
     return np.array([[cos, -sin, 0], [sin, cos, 0], [0, 0, 1]])
 
@@ -115,35 +133,80 @@ def _shift(x: float, y: float) -> np.ndarray:
     return np.array([[1, 0, x], [0, 1, y], [0, 0, 1]])
 
 
-def relight(images: Tensor, rng: np.random.Generator) -> Tensor:
-    """(count, height, width) `images` in 0 to 1, each with a blur, gamma, uneven light and noise of its own."""
-    count = len(images)
-
-    def uniform(low: float, high: float, *shape: int) -> Tensor:
-        return torch.from_numpy(rng.uniform(low, high, (count, *shape))).float()
-
-    sigma = 0.2 + 1.3 * uniform(0, 1, 1) ** 3
-    taps = (-0.5 * (torch.arange(-3, 4) / sigma) ** 2).softmax(1)
-    padded = functional.pad(images[None], (3, 3, 3, 3), "replicate")
-    across = functional.conv2d(padded, taps[:, None, None, :], groups=count)
-    blurred = functional.conv2d(across, taps[:, None, :, None], groups=count)[0]
-    light = functional.interpolate(uniform(0.6, 1.1, 1, 2, 2), images.shape[1:], mode="bilinear")[:, 0]
-    noise = torch.from_numpy(rng.standard_normal(images.shape, dtype=np.float32)) * uniform(0, 0.02, 1, 1)
-    return (blurred.clamp(min=1e-4) ** uniform(-0.4, 0.4, 1, 1).exp() * light + noise).clamp(0, 1)
+def blur(image: Tensor, sigma: float) -> Tensor:
+    reach = math.ceil(2.5 * sigma)
+    taps = (-0.5 * (torch.arange(-reach, reach + 1).to(image) / sigma) ** 2).softmax(0)
+    padded = functional.pad(image, (reach,) * 4, "replicate")
+    for axis in (1, 2):  # faster than a convolution of so few channels
+        length = image.shape[axis]
+        total = padded.narrow(axis, 0, length) * taps[0]
+        for shift, tap in enumerate(taps.tolist()[1:], 1):
+            total.add_(padded.narrow(axis, shift, length), alpha=tap)
+        padded = total
+    return padded
 
 
-def held_out_pair(photograph: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-    """Another view of a whole uint8 photograph, and the homography that leads to it."""
-    height, width = photograph.shape
-    centre = _shift((width - 1) / 2, (height - 1) / 2)
-    homography = torch.from_numpy(centre @ HELD_OUT.draw(max(height, width) / 2, rng) @ np.linalg.inv(centre))
-    view = fine_warp(photograph / 255 - 0.5, homography, height, width, "zeros") + 0.5
-    return (relight(view[None], rng)[0] * 255).round().byte(), homography
+def photographed(
+    image: Tensor, rng: np.random.Generator, sigma: float, gamma: float, quality: int | None = None
+) -> Tensor:
+    """`image`, in 0 to 1, as a camera gives it: in uint8, with a blur, a gamma, uneven and tinted light, and noise.
+
+    With a `quality`, it is also saved as a JPEG.
+    """
+    channels, *shape = image.shape
+    gains = torch.from_numpy(rng.uniform(0.6, 1.1, (2, 2)) * rng.uniform(0.9, 1.1, (1, channels, 1, 1))).float()
+    light = functional.interpolate(gains, shape, mode="bilinear")[0]
+    noise = torch.from_numpy(rng.standard_normal(shape, dtype=np.float32)) * rng.uniform(0, 0.02)
+    lit = (blur(image, sigma).clamp(min=1e-4).log() * gamma).exp() * light + noise
+    pixels = (lit.clamp(0, 1) * 255).round().byte()
+    if quality is None:
+        return pixels
+    Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).numpy()).save(file := io.BytesIO(), "JPEG", quality=quality)
+    return torch.from_numpy(np.atleast_3d(np.array(Image.open(file)))).permute(2, 0, 1)
+
+
+@dataclass(frozen=True)
+class Change:
+    """How a held-out view differs from its photograph, apart from a rotation by any angle."""
+
+    zoom: float = 1.0
+    tilt: float = 1.1
+    sigma: float = 0.5
+    gamma: float = 1.0
+    quality: int | None = None
+
+
+# The kinds of change in Oxford's sequences, at about the strength of their later images.
+CHANGES = {
+    "viewpoint": Change(zoom=0.7, tilt=2.8),
+    "zoom": Change(zoom=0.4),
+    "blur": Change(sigma=2.5),
+    "light": Change(gamma=2.5),
+    "JPEG": Change(quality=8),
+}
+
+
+def held_out_pair(photograph: Tensor, change: Change, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+    """Another view of a whole uint8 photograph, and the homography that leads to it.
+
+    Around the photograph lies its mirror image in negative, so that there are keypoints with no true match.
+    """
+    _, height, width = photograph.shape
+    centre, squeeze = _shift((width - 1) / 2, (height - 1) / 2), change.tilt**0.5
+    before, after = (rotation(angle) for angle in rng.uniform(0, 2 * math.pi, 2))
+    view = np.diag([change.zoom * squeeze, change.zoom / squeeze, 1])
+    view[2, 1] = 0.5 * (1 - 1 / change.tilt) / max(height, width)  # depth grows along the foreshortened axis
+    homography = torch.from_numpy(centre @ after @ view @ before @ np.linalg.inv(centre))
+    inside = fine_warp(torch.ones(1, height, width), homography, height, width, "zeros")
+    moved = fine_warp(photograph / 255, homography, height, width)
+    return photographed(
+        torch.lerp(1 - moved, moved, inside), rng, change.sigma, change.gamma, change.quality
+    ), homography
 
 
 def anchors(photograph: Tensor, rng: np.random.Generator) -> Tensor:
     """Points to crop around, drawn where there is detail: blank regions give no training signal."""
-    image = photograph[None].float()
+    image = grey(photograph.float())
     detail = (image.diff(dim=1)[:, :, 1:] * image.diff(dim=2)[:, 1:]).abs().sqrt()
     blocks = functional.avg_pool2d(detail, 8, ceil_mode=True)[0]
     weights = blocks.flatten().double().numpy() + 1e-6
@@ -154,28 +217,42 @@ def anchors(photograph: Tensor, rng: np.random.Generator) -> Tensor:
 class Crops:
     """The training data: two views around an anchor, and the homography from the first to the second."""
 
-    def __init__(self, photographs: Sequence[Tensor], anchors: Tensor, side: int) -> None:
-        self.photographs, self.anchors, self.side = photographs, anchors.flatten(0, 1).numpy(), side
+    def __init__(self, photographs: Sequence[Tensor], anchors: Tensor, side: int, colour: bool) -> None:
+        self.photographs, self.anchors, self.side, self.colour = (
+            photographs,
+            anchors.flatten(0, 1).numpy(),
+            side,
+            colour,
+        )
 
     def __len__(self) -> int:
         return len(self.anchors)
 
     def batch(self, indices: np.ndarray, rng: np.random.Generator) -> dict[str, Tensor]:
+        """The views are (2, pairs, channels, side, side)."""
         views, homographies = zip(*(self._pair(index, rng) for index in indices), strict=True)
-        lit = relight(torch.stack(views, 1).flatten(0, 1), rng)
-        return {"views": lit.unflatten(0, (2, -1)), "homography": torch.stack(homographies)}
+        return {"views": torch.stack(views, 1) / 255, "homography": torch.stack(homographies)}
 
     def _pair(self, index: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         side, middle = self.side, (self.side - 1) / 2
         scale, mirror = 2 ** rng.uniform(-0.8, 1), rng.choice([-1, 1])
-        to_photograph = (
-            _shift(*self.anchors[index] + rng.uniform(-12, 12, 2))
-            @ _rotation(rng.uniform(0, 2 * math.pi))
+        anchor, reach = self.anchors[index].astype(int), round(scale * side) + 12
+        left, top = np.maximum(anchor - reach, 0)
+        window = self.photographs[index // ANCHORS][:, top : anchor[1] + reach, left : anchor[0] + reach] / 255
+        to_window = (
+            _shift(*anchor - (left, top) + rng.uniform(-12, 12, 2))
+            @ rotation(rng.uniform(0, 2 * math.pi))
             @ np.diag([scale * mirror, scale, 1])
         )
         # The shift keeps the network from telling a pixel by its distance from the border.
-        change = _shift(*middle + rng.uniform(-side / 6, side / 6, 2)) @ TRAINING.draw(side / 2, rng)
-        to_views = np.stack([_shift(middle, middle), change]) @ np.linalg.inv(to_photograph)
-        views = fine_warp(self.photographs[index // ANCHORS].float(), torch.from_numpy(to_views), side, side) / 255
-        homography = torch.from_numpy(change @ _shift(-middle, -middle)).float()
-        return 1 - views if rng.random() < 0.5 else views, homography
+        change = _shift(*middle + rng.uniform(-side / 12, side / 12, 2)) @ TRAINING.draw(side / 2, rng)
+        to_views = torch.from_numpy(np.stack([_shift(middle, middle), change]) @ np.linalg.inv(to_window))
+        window = grey(window) if rng.random() < 0.15 else window[rng.permutation(len(window))]
+        views = (fine_warp if scale > 1.2 else warp)(1 - window if rng.random() < 0.5 else window, to_views, side, side)
+
+        def taken(view: Tensor) -> Tensor:
+            quality = int(rng.integers(4, 40)) if rng.random() < 0.2 else None
+            pixels = photographed(view, rng, 0.2 + 2.5 * rng.random() ** 4, math.exp(rng.uniform(-0.5, 0.5)), quality)
+            return pixels.expand(3 if self.colour else 1, -1, -1)
+
+        return torch.stack([taken(view) for view in views]), torch.from_numpy(change @ _shift(-middle, -middle)).float()
