@@ -57,7 +57,7 @@ def loop(
         state.step += 1
         if state.ema:
             state.ema.update(state.step)
-        recorder.count_step(read_losses)
+        recorder.count_step(read_losses, sum(batch.size for batch in kept))
 
         final = state.step == plan.steps
         ends_epoch = final or position + 1 == plan.steps_per_epoch

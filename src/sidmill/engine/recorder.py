@@ -5,6 +5,7 @@ import re
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ from sidmill.storage import atomic
 
 log = logging.getLogger("sidmill")
 
+SPEED = "train/examples_per_second"
 _SECONDS_BETWEEN_LINES = 10, 600  # the least and the most; between them, a line falls due at each tenth of the run
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {remaining} left{postfix}"
 _MAX_UNREAD = 100  # steps whose losses may still be on the device
@@ -35,6 +37,7 @@ class Recorder:
         self.is_rank_zero = ranks.rank() == 0
         self.saved_step, self.saved_at, self.logged_at = state.step, time.monotonic(), time.monotonic()
         self.unread: list[ReadLosses | None] = []  # one for each step; None if it had no batches
+        self.examples, self.timed_from = 0, time.perf_counter()  # since the last record of losses
         shown = self.is_rank_zero and run.params.runtime.progress and sys.stderr.isatty()
         self.bar = tqdm(
             desc="Training",
@@ -53,9 +56,10 @@ class Recorder:
         """The epoch of the step just finished."""
         return (self.state.step - 1) // self.plan.steps_per_epoch
 
-    def count_step(self, read_losses: ReadLosses | None) -> None:
+    def count_step(self, read_losses: ReadLosses | None, examples: int) -> None:
         """Note the step just finished. Its losses are read later, before anything is recorded or saved."""
         self.unread.append(read_losses)
+        self.examples += examples
         self.bar.update()
         if len(self.unread) >= _MAX_UNREAD:
             self._read_losses()
@@ -76,20 +80,24 @@ class Recorder:
         self.unread.clear()
 
     def record_losses(self, rate: float) -> None:
-        self._read_losses()
+        self._read_losses()  # which waits for the device, so the time below is that of finished work
+        speed = {SPEED: self.examples / (time.perf_counter() - self.timed_from)} if self.examples else {}
         if means := self._pop_means("record"):
-            self.record("train", {**means, "lr": self.run.params.train.lr * rate} if self.state.optimizer else means)
+            rates = {"lr": self.run.params.train.lr * rate} if self.state.optimizer else {}
+            self.record("train", means | rates, speed)
 
-    def record(self, prefix: str, values: Mapping[str, float]) -> None:
+    def record(self, prefix: str, values: Mapping[str, float], timings: Mapping[str, float] = {}) -> None:
+        """`timings` differ between reruns, so they go to the trackers alone and are kept out of the history."""
         if values:
             record = Record(self.state.step, self.epoch, {f"{prefix}/{name}": value for name, value in values.items()})
             self.state.history.append(record)
             self.latest |= record.metrics
             for tracker in self.trackers:
-                tracker.log(record)
+                tracker.log(replace(record, metrics={**record.metrics, **timings}))
 
     def log_status(self, metrics: Mapping[str, float], ends_epoch: bool, final: bool) -> None:
         """The bar, or else a few short lines. DEBUG has each loss over the epoch's first tenth → its last tenth."""
+        self.examples, self.timed_from = 0, time.perf_counter()  # any evaluation is over, and is left out
         first, last = (self._pop_means("first"), self._pop_means("last")) if ends_epoch else ({}, {})
         if not self.is_rank_zero:
             return
@@ -144,9 +152,11 @@ class Recorder:
         self._read_losses()
         if not self.is_rank_zero or self.state.step == self.saved_step:
             return
+        began = time.perf_counter()
         fields = {"step": self.state.step, "epoch": self.epoch, "metrics": metrics, "spare": spare, "final": final}
         saved = checkpoint.write(self.run.checkpoints, self.state.files(), **fields)
         self.checkpoints = self.run.apply_retention([*self.checkpoints, saved], self.state.recipe.watch)
         for tracker in self.trackers:
             tracker.commit()
         self.saved_step, self.saved_at = self.state.step, time.monotonic()
+        self.timed_from += time.perf_counter() - began
