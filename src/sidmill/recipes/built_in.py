@@ -4,11 +4,11 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from safetensors.torch import load_file, save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from sidmill.engine import Recipe
 from sidmill.engine.rng import Stream, preserved, reseed
@@ -19,12 +19,14 @@ FORMAT_VERSION = 1
 
 Tensors = dict[str, Tensor]
 Predictor = Callable[[Mapping[str, Any]], dict[str, np.ndarray]]
+Module = TypeVar("Module", bound=nn.Module)
 
 
 class BuiltIn(Recipe):
     """Its params have a section `data`, with a `path` that is None for generated data."""
 
     extra_modules: ClassVar[tuple[str, ...]] = ("matplotlib",)  # what training imports from the recipe's extra
+    format_1_params: ClassVar[Mapping[str, Any]] = {}  # later params, with the values that a format 1 model implies
 
     def __init__(self, params: Any, prepared: Tensors) -> None:
         """Build the modules, for the tensors that `prepare` gave."""
@@ -67,6 +69,16 @@ class BuiltIn(Recipe):
     @classmethod
     def inputs(cls, params: Any) -> list[Path]:
         return [Path(params.data.path).expanduser()] if params.data.path else []
+
+
+def restored(module: Module, weights: Tensors, prefix: str) -> Module:
+    """`module` in eval mode, with the weights under `prefix`.
+
+    An older model lacks the tensors that were added since. Those keep their initial values, which must change nothing.
+    """
+    stored = {name.removeprefix(prefix): tensor for name, tensor in weights.items() if name.startswith(prefix)}
+    module.load_state_dict(module.state_dict() | stored)
+    return module.eval()
 
 
 def build(kind: type[Recipe], prepared: Path | None) -> Callable[[Any], Recipe]:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from sidmill.engine import Recipe
     from sidmill.recipes.built_in import BuiltIn, Predictor
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MODEL = "model.json"
 WEIGHTS = "model.safetensors"
 
@@ -74,4 +74,7 @@ def load(folder: str | Path) -> "Predictor":
     if stored.get("weights") != found:
         raise InputError(f"{weights} is damaged, or from another run than {MODEL}. Run the training command again.")
     kind = built_in(stored["recipe"])
-    return kind.predictor(kind.Params.parse(stored.get("params", {}), str(path)), read_tensors(weights))
+    params = stored.get("params", {})
+    if stored["format_version"] == 1 and isinstance(params, Mapping):
+        params = overlay(kind.format_1_params, params)
+    return kind.predictor(kind.Params.parse(params, str(path)), read_tensors(weights))
