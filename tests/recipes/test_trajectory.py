@@ -7,18 +7,28 @@ import torch
 from sidmill.commands.train import train_recipe
 from sidmill.errors import InputError
 from sidmill.recipes import load
-from sidmill.recipes.trajectory.evaluation import distance_loss, linear, metrics, rms_loss, tuned_velocity
+from sidmill.recipes.trajectory.evaluation import (
+    clustered,
+    distance_loss,
+    futures_errors,
+    futures_losses,
+    linear,
+    metrics,
+    rms_loss,
+    tuned_velocity,
+)
 from sidmill.recipes.trajectory.network import (
+    Forecast,
     GraphAttention,
     Network,
     constant_velocity,
     heading,
-    predict,
     star,
     to_own,
     to_world,
 )
 from sidmill.recipes.trajectory.params import ModelParams, TrajectoryParams
+from sidmill.recipes.trajectory.predictor import predict
 from sidmill.recipes.trajectory.recipe import Trajectory
 from sidmill.recipes.trajectory.tracks import PEDESTRIANS, VEHICLES, avoidance
 
@@ -77,13 +87,15 @@ def test_the_order_of_neighbours_and_the_padding_among_them_do_not_matter(layout
 
 def test_neighbours_change_the_path_only_through_the_graph_layers():
     histories = walks(4, 5)
-    assert (network()(histories) - network()(histories[:, :1])).abs().max() > 1e-3
-    assert torch.equal(network(graph_layers=0)(histories), network(graph_layers=0)(histories[:, :1]))
+    assert (network()(histories).path - network()(histories[:, :1]).path).abs().max() > 1e-3
+    assert torch.equal(network(graph_layers=0)(histories).path, network(graph_layers=0)(histories[:, :1]).path)
 
 
 def test_windows_of_one_batch_do_not_hear_each_other():
     histories = walks(3, 4)
-    torch.testing.assert_close(network()(histories)[1:2], network()(histories[1:2]), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        [each[1:2] for each in network()(histories)], list(network()(histories[1:2])), atol=1e-4, rtol=0
+    )
 
 
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
@@ -91,15 +103,16 @@ def test_standing_still_and_unseen_steps_leave_the_gradients_finite(precision):
     model, histories = network().requires_grad_().train(), torch.zeros(2, 3, 8, 2)
     histories[0, 1, :7] = histories[1, 1:] = torch.nan
     with torch.autocast("cpu", torch.bfloat16, enabled=precision == torch.bfloat16):
-        path = model(histories)
-    distance_loss(path - path.detach(), PEDESTRIANS).backward()
+        forecast = model(histories)
+    path = forecast.path.detach()
+    sum(futures_losses(forecast, path).values(), distance_loss(forecast.path - path, PEDESTRIANS)).backward()
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
 
 
 def test_the_untrained_network_goes_on_at_constant_velocity():
     history = torch.tensor([[1.0 + 0.3 * time, -0.01 * time**2] for time in range(8)])
     expected = torch.tensor([[3.1 + 0.3 * ahead, -0.49 - 0.13 * ahead] for ahead in range(1, 13)])
-    torch.testing.assert_close(Network(ModelParams(), PEDESTRIANS)(history[None, None])[0], expected)
+    torch.testing.assert_close(Network(ModelParams(), PEDESTRIANS)(history[None, None]).path[0], expected)
 
 
 def test_the_own_frame_has_the_heading_as_y_and_its_right_as_x():
@@ -211,3 +224,62 @@ def test_the_simulated_data_depend_on_the_seed_alone():
 
     assert torch.equal(points(1), points(1))
     assert not torch.equal(points(1), points(2))
+
+
+def test_the_best_of_several_futures_is_taken_apart_for_each_metric():
+    futures = torch.tensor([[[[0.0, 0], [3, 4]], [[6, 8], [0, 1]], [[9, 9], [9, 9]]]])  # off by 0, 5 and by 10, 1
+    forecast = Forecast(futures[:, 0], futures, torch.tensor([[0.5, 0.2, 0.3]]))
+    assert futures_errors(forecast, torch.zeros(1, 2, 2))[0].tolist() == pytest.approx([2.5, 1, 1 + 0.8**2])
+    losses = futures_losses(forecast, torch.zeros(1, 2, 2))
+    assert list(map(float, losses.values())) == pytest.approx([2.5 + 1 / 2, -math.log(0.2)], abs=1e-3)
+
+
+def fork(count):
+    """People who walk north, and then turn: a quarter of them west, and the rest east."""
+    time, side = torch.arange(1.0, 13)[:, None], torch.where(torch.arange(count) % 4 == 0, -1.0, 1.0)
+    history = (torch.arange(-7.0, 1)[:, None] * torch.tensor([0, 0.4])).expand(count, -1, -1)
+    return history, time * torch.stack([0.2 * side, torch.full_like(side, 0.3)], 1)[:, None]
+
+
+def test_the_futures_learn_both_ways_of_a_fork_and_how_often_each_is_taken():
+    torch.manual_seed(0)
+    model, (history, future) = Network(ModelParams(futures=4, graph_layers=0), PEDESTRIANS), fork(4)
+    optimizer = torch.optim.Adam(model.futures.parameters(), 0.003, fused=True)
+    for _ in range(120):
+        optimizer.zero_grad()
+        sum(futures_losses(model(history[:, None]), future).values()).backward()
+        optimizer.step()
+    found = predict(model, True, {"history": history[:1].numpy() + 100})
+    assert found["probabilities"][0].tolist() == pytest.approx([0.75, 0.25, 0, 0], abs=0.05)
+    np.testing.assert_allclose(found["futures"][0, :2], future[[1, 0]] + 100, atol=0.2)
+
+
+def test_the_clustered_baseline_finds_both_ways_of_a_fork():
+    torch.manual_seed(0)
+    history, future = fork(40)
+    forecast = clustered(lambda seen: constant_velocity(seen, 12), history, future, 20, PEDESTRIANS)(history[:2])
+    assert futures_errors(forecast, future[:2])[:, :2].max() < 1e-4
+    assert (forecast.probabilities * (forecast.futures[:, :, -1, 0] < 0)).sum(1).tolist() == pytest.approx([0.25] * 2)
+
+
+def test_a_short_training_learns_that_one_lane_merges_and_still_predicts_without_lanes(tmp_path):
+    """Every vehicle has the same past, and those in lane 3 then move 12 feet to the left."""
+    rows = [
+        f"{car},{100 * car + frame},{12 * lane - 12 * (lane == 3) * max(0, frame - 30) / 50},{4 * frame},{lane}"
+        for car, lane in enumerate([1, 2, 3] * 20)
+        for frame in range(81)
+    ]
+    (tmp_path / "road.csv").write_text("\n".join(["Vehicle_ID,Frame_ID,Local_X,Local_Y,Lane_ID", *rows]))
+    train = {"steps": 60, "batch_size": 16, "lr": 0.01, "warmup_steps": 5, "ema": None}
+    params = {"data": {"path": str(tmp_path / "road.csv")}, "train": train, "tracking": {"tensorboard": False}}
+    train_recipe("trajectory", tmp_path / "out", params | {"model": {"graph_layers": 1, "encoder": 16}})
+
+    model = load(tmp_path / "out")
+    history = np.array([[(0, 8 * 0.3048 * step, lane) for step in range(16)] for lane in (2, 3, np.nan)])
+    paths = model({"history": history})["path"]
+    assert paths[:2, -1, 0] == pytest.approx([0, -12 * 0.3048], abs=0.6)
+    assert model({"history": history[:1, :, :2]})["path"] == pytest.approx(paths[2:], abs=1e-4)
+    with pytest.raises(InputError, match="its lane: a whole number"):
+        model({"history": history + 0.5})
+    with pytest.raises(InputError, match="Only its lanes may be NaN"):
+        model({"history": history[..., ::-1]})

@@ -7,6 +7,7 @@ import torch
 
 from sidmill.errors import InputError
 from sidmill.recipes.trajectory.evaluation import metrics
+from sidmill.recipes.trajectory.neighbours import neighbours
 from sidmill.recipes.trajectory.network import constant_velocity
 from sidmill.recipes.trajectory.params import AugmentParams
 from sidmill.recipes.trajectory.reading import read_recordings
@@ -73,7 +74,7 @@ def test_each_ngsim_layout_gives_metres_at_5_hz(tmp_path, width, header, separat
     rows = [ngsim(width, 7, frame, 100.0 * frame, blank="" if header else "NA") for frame in range(2, 7)]
     layout, (recording,) = read(tmp_path, (HEADERS[width] + "\n" if header else "") + lines(rows, separator))
     assert (layout, recording.frame.tolist()) == (VEHICLES, [2, 4, 6])
-    np.testing.assert_allclose(recording.points, [[3.048, 60.96], [3.048, 121.92], [3.048, 182.88]])
+    np.testing.assert_allclose(recording.points, [[3.048, 60.96, 2], [3.048, 121.92, 2], [3.048, 182.88, 2]])
 
 
 def test_the_portal_file_is_sorted_and_parted_by_location_and_period(tmp_path, caplog):
@@ -157,8 +158,38 @@ def test_windows_are_those_that_a_search_of_every_row_finds(seed):
 
 def test_agents_on_one_point_are_neighbours_of_each_other_and_never_of_themselves():
     stacked = Recording("pile", np.arange(12), np.zeros(12, int), np.ones((12, 2)), 1)
-    for row, neighbours in enumerate(tabulate([stacked], PEDESTRIANS)["neighbours"]):
-        assert len(set(neighbours) - {row, -1}) == 8
+    for row, others in enumerate(tabulate([stacked], PEDESTRIANS)["neighbours"]):
+        assert len(set(others) - {row, -1}) == 8
+
+
+@pytest.mark.parametrize("count", [1, 12, 150])
+def test_neighbours_by_lane_are_those_that_a_search_of_every_row_finds(count):
+    rng = np.random.default_rng(count)
+    frame, lane, y = rng.integers(3, size=count), rng.choice([1, 2, 3, 5], count), rng.uniform(0, 300, count)
+    found = neighbours(frame, np.column_stack([3.7 * lane, y, lane]), VEHICLES)
+    for row in range(count):
+        expected = set()
+        for side in (-1, 0, 1):
+            queue = sorted(np.flatnonzero((frame == frame[row]) & (lane == lane[row] + side)), key=y.__getitem__)
+            if queue:
+                place = np.abs(y[queue] - y[row]).argmin()
+                around = queue[max(0, place - 1) : place + 2]
+                expected |= {each for each in around if 20 * (3.7 * side) ** 2 + (y[each] - y[row]) ** 2 / 2 < 5000}
+        assert sorted(found[row][found[row] >= 0]) == sorted(expected - {row})
+
+
+def test_the_lanes_keep_the_vehicle_ahead_in_view_beside_a_jam_unless_one_is_unknown():
+    points = np.array([(0, 0, 1), (0, 60, 1), *((3.7, y, 2) for y in range(-35, 36, 7))])
+    assert 1 in neighbours(np.zeros(13), points, VEHICLES)[0]
+    points[-1, 2] = np.nan
+    assert set(neighbours(np.zeros(13), points, VEHICLES)[0]) < set(range(2, 13))
+
+
+def test_a_cell_that_is_no_lane_number_makes_the_lane_unknown_and_is_announced(tmp_path, caplog):
+    rows = [(1, 2 * step, 0, step, lane) for step, lane in enumerate(["2", "2.0", "", "ramp", "2.5", "-1"])]
+    _, (recording,) = read(tmp_path, "Vehicle_ID,Frame_ID,Local_X,Local_Y,lane id\n" + lines(rows, ","))
+    np.testing.assert_equal(recording.points[:, 2], [2, 2, *[np.nan] * 4])
+    assert "4 row(s) have no lane number, such as line 4" in caplog.text
 
 
 def test_a_split_by_time_puts_no_frame_in_two_parts():

@@ -11,11 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sidmill.quantize.kmeans import count_codes, kmeans, means
 from sidmill.recipes.pictures import figure, pixels
-from sidmill.recipes.trajectory.network import constant_velocity, heading, to_own, to_world
+from sidmill.recipes.trajectory.network import Forecast, constant_velocity, heading, to_own, to_world
 from sidmill.recipes.trajectory.tracks import Layout
 
 TINY = 1e-8  # keeps the root's gradient finite where a prediction is exact
+FUTURES_METRICS = ("min_ade", "min_fde", "brier_min_fde")
 
 
 def rms_loss(errors: Tensor, layout: Layout) -> Tensor:
@@ -30,6 +32,22 @@ def distance_loss(errors: Tensor, layout: Layout) -> Tensor:
 
 def _weighted_squares(errors: Tensor, layout: Layout) -> Tensor:
     return (errors.square() * errors.new_tensor(layout.weights)).sum(2)
+
+
+def futures_losses(forecast: Forecast, future: Tensor) -> dict[str, Tensor]:
+    """Only the best futures learn, so that they spread out. The probabilities learn which one ends nearest."""
+    distances = ((forecast.futures - future[:, None]).square().sum(3) + TINY).sqrt()
+    final, nearest = distances[..., -1].min(1, keepdim=True)
+    surprise = -(forecast.probabilities.gather(1, nearest) + TINY).log()
+    return {"futures": distances.mean(2).amin(1).mean() + final.mean() / 2, "probabilities": surprise.mean()}
+
+
+def futures_errors(forecast: Forecast, future: Tensor) -> Tensor:
+    """(window, 3): the `FUTURES_METRICS`. Brier-minFDE adds (1 − the probability of the future that ends nearest)²."""
+    distances = (forecast.futures - future[:, None]).norm(dim=3)
+    final, nearest = distances[..., -1].min(1, keepdim=True)
+    brier = final + (1 - forecast.probabilities.gather(1, nearest)) ** 2
+    return torch.column_stack([distances.mean(2).amin(1), final, brier])
 
 
 def metrics(errors: Tensor, layout: Layout) -> dict[str, float]:
@@ -75,13 +93,42 @@ def linear(history: Tensor, future: Tensor, layout: Layout) -> Baseline:
     return predict
 
 
+SPEED_BANDS = 4
+
+
+def clustered(
+    baseline: Baseline, history: Tensor, future: Tensor, count: int, layout: Layout
+) -> Callable[[Tensor], Forecast]:
+    """Futures that add to a baseline's path the k-means centres of its errors, for targets of a similar speed."""
+
+    def speed(history: Tensor) -> Tensor:
+        return (history[:, -1] - history[:, -2]).norm(dim=1)
+
+    edges = speed(history).quantile(torch.arange(1, SPEED_BANDS) / SPEED_BANDS)
+    errors = to_own(future - baseline(history), heading(history, layout)).flatten(1)
+    band, fitted = torch.bucketize(speed(history), edges), []
+    for index in range(SPEED_BANDS):
+        own = errors[band == index] if (band == index).any() else errors
+        codes = kmeans(own, count, 30)
+        fitted.append((means(own, codes, count).view(count, -1, 2), count_codes(codes, count) / len(codes)))
+    centres, shares = (torch.stack(each) for each in zip(*fitted, strict=True))
+
+    def predict(history: Tensor) -> Forecast:
+        path, band = baseline(history), torch.bucketize(speed(history), edges)
+        return Forecast(path, path[:, None] + to_world(centres[band], heading(history, layout)), shares[band])
+
+    return predict
+
+
 EXAMPLES = 7
 COLOURS = {"truth": "tab:green", "constant velocity": "tab:orange", "model": "tab:blue"}
 
 
-def draw(histories: Tensor, future: Tensor, predicted: Tensor, layout: Layout) -> np.ndarray:
+def draw(histories: Tensor, future: Tensor, forecast: Forecast, layout: Layout) -> np.ndarray:
+    """Each of the several futures is the darker, the likelier it is."""
+    histories = histories[..., :2]
     steady = constant_velocity(histories[:, 0], layout.future)
-    paths = dict(zip(COLOURS, (future, steady, predicted), strict=True))
+    paths = dict(zip(COLOURS, (future, steady, forecast.path), strict=True))
     errors = {name: (path - future).norm(dim=2) for name, path in paths.items()}
     drawn = figure(12, 6)
     drawn.set_layout_engine("none")
@@ -95,6 +142,10 @@ def draw(histories: Tensor, future: Tensor, predicted: Tensor, layout: Layout) -
         for other in others:
             panel.plot(*other.T, color="0.75", marker="o", markersize=4, markevery=[-1])
         panel.plot(*target.T, color="black", marker="o", markersize=4, markevery=[-1])
+        for path, probability in zip(
+            forecast.futures[index].numpy(), forecast.probabilities[index].tolist(), strict=True
+        ):
+            panel.plot(*path.T, color=COLOURS["model"], linewidth=1, alpha=min(1, 0.05 + 3 * probability))
         for name, path in paths.items():
             points = np.vstack([target[-1:], path[index].numpy()])
             panel.plot(*points.T, color=COLOURS[name], linewidth=2, marker="x", markersize=8, markevery=[-1])

@@ -1,20 +1,23 @@
-"""An LSTM encodes each agent, graph attention mixes them, and an LSTM decodes the target's future.
+"""An LSTM encodes each agent, graph attention mixes them, and an LSTM decodes the target's path. An MLP spreads
+several futures around that path, each with a probability.
 
-The network works in the target's own frame, in which y is its heading. `predict` takes the user's coordinates.
+The network works in the target's own frame, in which y is its heading.
 """
 
-from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sidmill.errors import InputError
-from sidmill.recipes.arrays import given, refuse_others
 from sidmill.recipes.trajectory.params import ModelParams
-from sidmill.recipes.trajectory.tracks import NEIGHBOURS, Layout
+from sidmill.recipes.trajectory.tracks import Layout
+
+
+class Forecast(NamedTuple):
+    path: Tensor  # (window, future, 2): the one with the least expected error
+    futures: Tensor  # (window, futures, future, 2)
+    probabilities: Tensor  # (window, futures): that each future is the one that ends nearest to the truth
 
 
 def heading(history: Tensor, layout: Layout) -> Tensor:
@@ -78,6 +81,53 @@ def star(present: Tensor) -> Tensor:
     return edges
 
 
+class Futures(nn.Module):
+    """Each future leaves the single path along a Bézier curve. They start as a random cloud of straight lines."""
+
+    curves: Tensor
+    WIDTH, DEGREE = 128, 3
+
+    def __init__(self, context: int, count: int, layout: Layout) -> None:
+        super().__init__()
+        self.hidden, self.out = nn.Linear(context, self.WIDTH), nn.Linear(self.WIDTH, count * (2 * self.DEGREE + 1))
+        time = torch.arange(1, layout.future + 1)[:, None] / layout.future
+        curves = torch.hstack([3 * time * (1 - time) ** 2, 3 * time**2 * (1 - time), time**3])
+        self.register_buffer("curves", curves * layout.pace * layout.future / 5, persistent=False)
+        ends = torch.randn(count, 1, 2) * (min(layout.weights) / torch.tensor(layout.weights)).sqrt() / 2
+        self.start = nn.Parameter(ends * torch.tensor([[0.1], [0.5], [1.0]]))
+        nn.init.zeros_(self.out.weight)
+        nn.init.zeros_(self.out.bias)
+
+    def forward(self, context: Tensor, speed: Tensor) -> tuple[Tensor, Tensor]:
+        """Offsets from the path, and their probabilities. `speed` is in usual steps."""
+        out = self.out(functional.leaky_relu(self.hidden(context), SLOPE)).float().unflatten(1, (len(self.start), -1))
+        controls = (self.start + out[..., 1:].unflatten(2, (-1, 2))) * (0.3 + 0.7 * speed[:, None, None, None])
+        return torch.einsum("tc,wfcx->wftx", self.curves, controls).float(), out[..., 0].softmax(1)
+
+
+class Lanes(nn.Module):
+    """What the lanes add to three of the network's layers. That is nothing before training, or for an unknown lane."""
+
+    NUMBERED = 16  # the lanes from 0 that are told apart by their number
+
+    def __init__(self, embedding: int, node: int, context: int) -> None:
+        super().__init__()
+        self.change = nn.Parameter(torch.zeros(embedding))
+        self.relative = nn.Parameter(torch.zeros(3, node))
+        self.own = nn.Parameter(torch.zeros(self.NUMBERED, context))
+
+    def forward(self, lanes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """From `lanes` (window, agent, time): for each step of each agent, for each agent, and for the target."""
+        now, numbers = lanes[:, :, -1:], torch.arange(self.NUMBERED, device=lanes.device)
+        changed = (lanes[:, :, :-1] - now).nan_to_num().sign()
+        beside = (now - now[:, :1]).clamp(-1, 1) == numbers[:3] - 1
+        return (
+            changed[..., None] * self.change,
+            beside.float() @ self.relative,
+            (now[:, 0] == numbers).float() @ self.own,
+        )
+
+
 class Network(nn.Module):
     def __init__(self, params: ModelParams, layout: Layout) -> None:
         super().__init__()
@@ -94,28 +144,38 @@ class Network(nn.Module):
         self.out = nn.Linear(params.decoder, 2)
         nn.init.zeros_(self.out.weight)  # so training starts from constant velocity
         nn.init.zeros_(self.out.bias)
+        self.futures = Futures(2 * params.encoder, params.futures, layout) if params.futures else None
+        self.lanes = Lanes(params.embedding, mixed, params.encoder) if layout.on_road else None
 
-    def forward(self, histories: Tensor) -> Tensor:
-        """The path (window, future, 2) of agent 0 of `histories` (window, agent, time, 2), in which NaN is unseen."""
-        target = histories[:, 0]
+    def forward(self, histories: Tensor) -> Forecast:
+        """For agent 0 of `histories` (window, agent, time, 2), in which NaN is unseen. A third column is the lane."""
+        histories = histories if self.graph else histories[:, :1]
+        step_lane, agent_lane, own_lane = (
+            self.lanes(histories[..., 2]) if self.lanes and histories.shape[3] > 2 else (0, 0, 0)
+        )
+        target = histories[:, 0, :, :2]
         forward = heading(target, self.layout)
-        tracks = to_own((histories if self.graph else histories[:, :1]) - target[:, None, -1:], forward)
+        tracks = to_own(histories[..., :2] - target[:, None, -1:], forward)
         steps = tracks.diff(dim=2) / self.layout.pace
         velocity = steps[:, :, -1].nan_to_num()
         change = (steps - velocity[:, :, None]).nan_to_num()  # an unseen step is taken to equal the last one
         moves = torch.cat([velocity[:, :, None] + change, _symlog(ACCELERATION_GAIN * change)], 3)
 
-        embedded = functional.leaky_relu(self.embed(moves.flatten(0, 1).transpose(0, 1)), SLOPE)
+        embedded = functional.leaky_relu(self.embed(moves) + step_lane, SLOPE).flatten(0, 1).transpose(0, 1)
         states = _run_lstm(self.encoder, embedded)[-1].unflatten(0, tracks.shape[:2])
         own = context = states[:, 0]
         if self.graph:
-            context = torch.cat([own, self._attend(states, tracks[:, :, -1], velocity)], 1)
-        context = torch.cat([own, functional.leaky_relu(self.context(context), SLOPE)], 1)
+            context = torch.cat([own, self._attend(states, tracks[:, :, -1], velocity, agent_lane)], 1)
+        context = torch.cat([own, functional.leaky_relu(self.context(context) + own_lane, SLOPE)], 1)
         decoded = _run_lstm(self.decoder, context.expand(self.layout.future, -1, -1))
         residual = self.layout.pace * self.out(decoded).float().cumsum(0).transpose(0, 1)
-        return constant_velocity(target, self.layout.future) + to_world(residual, forward)
+        path = constant_velocity(target, self.layout.future) + to_world(residual, forward)
+        if self.futures is None:
+            return Forecast(path, path[:, None][:, :0], path[:, :0, 0])
+        offsets, probabilities = self.futures(context, velocity[:, 0].norm(dim=1))
+        return Forecast(path, path.detach()[:, None] + to_world(offsets, forward), probabilities)
 
-    def _attend(self, states: Tensor, places: Tensor, velocity: Tensor) -> Tensor:
+    def _attend(self, states: Tensor, places: Tensor, velocity: Tensor, lane: Tensor | int) -> Tensor:
         """The graph layers' output for the target. Nodes also get their position and velocity relative to it."""
         edges = star(~places.isnan().any(2))
         places = places.nan_to_num() / places.new_tensor(self.layout.spacing)
@@ -124,18 +184,24 @@ class Network(nn.Module):
         relation = torch.cat(
             [_symlog(2 * places), _symlog(4 * relative_velocity), relative_velocity, 3 * (-2 * apart).exp()], 2
         )
-        nodes = functional.leaky_relu(self.node(torch.cat([states, relation], 2)), SLOPE)
+        nodes = functional.leaky_relu(self.node(torch.cat([states, relation], 2)) + lane, SLOPE)
         for layer in self.graph[:-1]:
             nodes = nodes + functional.leaky_relu(layer(nodes, edges), SLOPE)
         return functional.leaky_relu(self.graph[-1](nodes, edges[:, :1]), SLOPE)[:, 0]
 
     @torch.no_grad()
-    def predict(self, histories: Tensor, mirror: bool) -> Tensor:
-        """The paths on the CPU, for any number of windows. `mirror` averages each with that of its mirror image."""
+    def predict(self, histories: Tensor, mirror: bool) -> Forecast:
+        """On the CPU, for any number of windows, and with the likeliest future first.
+
+        `mirror` averages each single path with that of its mirror image.
+        """
+        blocks = (self(block.to(self.out.weight.device)) for block in histories.split(BLOCK))
+        path, futures, probabilities = (torch.cat(each).cpu() for each in zip(*blocks, strict=True))
         if mirror and not self.layout.on_road:
             flip = histories.new_tensor([-1.0, 1.0])
-            return (self.predict(histories, False) + flip * self.predict(flip * histories, False)) / 2
-        return torch.cat([self(block.to(self.out.weight.device)).cpu() for block in histories.split(BLOCK)])
+            path = (path + flip * self.predict(flip * histories, False).path) / 2
+        probabilities, order = probabilities.sort(descending=True, stable=True)
+        return Forecast(path, futures[torch.arange(len(order))[:, None], order], probabilities)
 
 
 def _run_lstm(lstm: nn.LSTM, inputs: Tensor) -> Tensor:
@@ -147,25 +213,3 @@ def _run_lstm(lstm: nn.LSTM, inputs: Tensor) -> Tensor:
 def _symlog(values: Tensor) -> Tensor:
     """Linear near 0 and logarithmic beyond, so that both millimetres and metres can be told apart."""
     return values.sign() * values.abs().log1p()
-
-
-def predict(network: Network, mirror: bool, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    layout = network.layout
-    count = len(given(inputs, "history", "targets", layout.history, 2))
-    refuse_others(inputs, "history", "neighbours")
-    agents = np.asarray(inputs["history"], np.float64)[:, None]  # float32 cannot hold map coordinates
-    if inputs.get("neighbours") is not None:
-        given(inputs, "neighbours", count, "agents", layout.history, 2, nan_allowed=True)
-        agents = np.concatenate([agents, _nearest(np.asarray(inputs["neighbours"], np.float64), agents, layout)], 1)
-    origin = agents[:, 0, -1:]
-    path = network.predict(torch.from_numpy(agents - origin[:, None]).float(), mirror)
-    if not path.isfinite().all():
-        raise InputError("The steps in the input are too large to predict from. Give positions in metres.")
-    return {"path": origin + path.numpy()}
-
-
-def _nearest(neighbours: np.ndarray, target: np.ndarray, layout: Layout) -> np.ndarray:
-    """The neighbours that training would have chosen."""
-    distance = np.sqrt((neighbours[:, :, -1] - target[:, :, -1]) ** 2 @ layout.weights)
-    in_reach = np.where((distance < layout.reach)[..., None, None], neighbours, np.nan)
-    return np.take_along_axis(in_reach, distance.argsort(1)[:, :NEIGHBOURS, None, None], 1)

@@ -28,6 +28,7 @@ class ModelParams(Section):
     heads: int = Field(default=4, ge=1, le=32)
     head_width: int = Field(default=8, ge=1, le=256)
     loss: Literal["auto", "rms", "distance"] = "auto"  # auto is rms for vehicles and distance for pedestrians
+    futures: int = Field(default=20, ge=0, le=256)  # given with their probabilities, beside the single path
 
 
 class AugmentParams(Section):

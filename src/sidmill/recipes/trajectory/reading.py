@@ -20,7 +20,7 @@ from sidmill.catalog.columns import listed, plain, quoted
 from sidmill.catalog.grids import HEADER_WITHIN
 from sidmill.catalog.tables import PARQUET, first, read_table, readable
 from sidmill.errors import InputError
-from sidmill.recipes.trajectory.tracks import PEDESTRIANS, VEHICLES, Layout, Recording
+from sidmill.recipes.trajectory.tracks import MAX_LANE, PEDESTRIANS, VEHICLES, Layout, Recording
 
 log = logging.getLogger("sidmill")
 
@@ -40,6 +40,7 @@ NAMES: dict[Layout, dict[str, tuple[str, ...]]] = {
         "y": ("Local_Y",),
         "time": ("Global_Time",),
         "location": ("Location",),
+        "lane": ("Lane_ID", "lane"),
     },
     PEDESTRIANS: {
         "agent": ("agent", "agent_id", "ped", "ped_id", "pedestrian", "pedestrian_id", "person_id", "track_id", "id"),
@@ -50,7 +51,7 @@ NAMES: dict[Layout, dict[str, tuple[str, ...]]] = {
 }
 REQUIRED = ("frame", "agent", "x", "y")
 _KNOWN = {plain(name) for roles in NAMES.values() for names in roles.values() for name in names}
-_NGSIM = {"agent": 0, "frame": 1, "time": 3, "x": 4, "y": 5}
+_NGSIM = {"agent": 0, "frame": 1, "time": 3, "x": 4, "y": 5, "lane": 13}
 BY_WIDTH = {
     4: (PEDESTRIANS, {"frame": 0, "agent": 1, "x": 2, "y": 3}),
     18: (VEHICLES, _NGSIM),
@@ -63,7 +64,7 @@ EXPECTED = "ETH/UCY has 4 columns (frame, agent, x, y), and NGSIM has 18, 24 or 
 @dataclass(frozen=True)
 class TrackFile:
     layout: Layout
-    rows: pl.DataFrame  # number, agent, frame, x, y, and for vehicles perhaps time and location
+    rows: pl.DataFrame  # number, agent, frame, x, y, and for vehicles perhaps time, location and lane
     place: Callable[[int], str]  # from a row's number to words such as "line 812"
 
 
@@ -207,6 +208,9 @@ def _parse_numbers(cells: pl.DataFrame, path: Path, place: Callable[[int], str])
             if not has_point:
                 digits = digits.str.replace(",", ".", literal=True)
         values = digits.cast(pl.Float64, strict=False).fill_null(float("nan"))
+        if role == "lane":  # a track is of use without it
+            columns[role] = values.scatter((values != values.floor().clip(0, MAX_LANE)).arg_true(), float("nan"))
+            continue
         limit = 2.0**53 if whole else MAX_COORDINATE
         wrong = values.is_nan() | (values.abs() > limit)
         if (row := first(wrong | (values != values.floor()) if whole else wrong)) is not None:
@@ -270,6 +274,9 @@ def _pedestrians(source: TrackFile, path: Path) -> Recording:
 
 
 def _vehicles(source: TrackFile, path: Path) -> Iterator[Recording]:
+    if "lane" in source.rows.columns and (unknown := source.rows["lane"].is_nan()).any():
+        example = source.place(source.rows["number"].filter(unknown)[0])
+        log.warning(f"{path}: {unknown.sum():,} row(s) have no lane number, such as {example}. Their lane is unknown.")
     located = "location" in source.rows.columns
     places = source.rows.partition_by("location", as_dict=True) if located else {("",): source.rows}
     advice = "Keep one. If they are from two recordings, Location and an unrounded Global_Time must tell them apart."
@@ -277,7 +284,8 @@ def _vehicles(source: TrackFile, path: Path) -> Iterator[Recording]:
         for period in _periods(rows):
             agent, frame, points = _tracks(period, source, path, advice)
             kept = frame % VEHICLE_STEP == 0
-            yield Recording(location or path.stem.lower(), agent[kept], frame[kept], FOOT * points[kept], VEHICLE_STEP)
+            points = points[kept] * [FOOT, FOOT, 1][: points.shape[1]]
+            yield Recording(location or path.stem.lower(), agent[kept], frame[kept], points, VEHICLE_STEP)
 
 
 def _periods(rows: pl.DataFrame) -> Iterator[pl.DataFrame]:
@@ -307,4 +315,4 @@ def _tracks(
         example = source.place(rows["number"].filter(repeats)[0])
         log.warning(f"{path}: {repeats.sum():,} row(s) repeat an earlier one, such as {example}. Each counts once.")
         rows = rows.filter(~repeats)
-    return rows["agent"].to_numpy(), rows["frame"].to_numpy(), rows.select("x", "y").to_numpy()
+    return rows["agent"].to_numpy(), rows["frame"].to_numpy(), rows.select("x", "y", "^lane$").to_numpy()

@@ -11,18 +11,23 @@ import torch
 from torch import Tensor
 
 from sidmill.engine import Headline, Progress, Watch
-from sidmill.recipes.built_in import BuiltIn, Predictor, Tensors
+from sidmill.recipes.built_in import BuiltIn, Predictor, Tensors, restored
 from sidmill.recipes.trajectory.evaluation import (
+    FUTURES_METRICS,
     Baseline,
+    clustered,
     distance_loss,
     draw,
+    futures_errors,
+    futures_losses,
     linear,
     metrics,
     rms_loss,
     tuned_velocity,
 )
-from sidmill.recipes.trajectory.network import Network, constant_velocity, predict
+from sidmill.recipes.trajectory.network import Forecast, Network, constant_velocity
 from sidmill.recipes.trajectory.params import FULL, TrajectoryParams
+from sidmill.recipes.trajectory.predictor import predict
 from sidmill.recipes.trajectory.reading import read_recordings
 from sidmill.recipes.trajectory.tracks import LAYOUTS, PEDESTRIANS, simulate
 from sidmill.recipes.trajectory.windows import PARTS, Windows, split, tabulate
@@ -32,11 +37,13 @@ log = logging.getLogger("sidmill")
 # The most windows that are used for each purpose.
 MAX_VALIDATION, MAX_DRAWN, MAX_FITTED, MAX_TEST = 2000, 300, 20_000, 100_000
 CUT_AT_ONCE = 4096
+PROBABILITIES_WEIGHT = 0.1  # of their cross-entropy, beside losses in metres
 
 
 class Trajectory(BuiltIn):
     Params = TrajectoryParams
     presets: ClassVar = {"small": {}, "full": FULL}
+    format_1_params: ClassVar = {"model": {"futures": 0}}
     watch = {"best-error": Watch("error")}  # noqa: RUF012
 
     @classmethod
@@ -65,11 +72,19 @@ class Trajectory(BuiltIn):
         return self.windows["train"]
 
     def step(self, batch: Tensors, progress: Progress) -> Tensors:
-        return {"loss": self.loss(self.network(batch["histories"]) - batch["future"], self.layout)}
+        forecast = self.network(batch["histories"])
+        path = self.loss(forecast.path - batch["future"], self.layout)
+        if not self.params.model.futures:
+            return {"loss": path}
+        more = futures_losses(forecast, batch["future"])
+        return {"loss": path + more["futures"] + PROBABILITIES_WEIGHT * more["probabilities"], "path": path, **more}
 
     def evaluate(self, progress: Progress) -> dict[str, float]:
         histories, future = self._sample("validation", MAX_VALIDATION)
-        figures = metrics(self._predict(histories) - future, self.layout)
+        forecast = self._predict(histories)
+        figures = metrics(forecast.path - future, self.layout)
+        if self.params.model.futures:
+            figures |= zip(FUTURES_METRICS, futures_errors(forecast, future).mean(0).tolist(), strict=True)
         return {"error": figures[self.layout.metric], **figures}
 
     def pictures(self, progress: Progress) -> dict[str, np.ndarray]:
@@ -81,24 +96,32 @@ class Trajectory(BuiltIn):
         if len(test) < len(self.windows["test"]):
             log.info(f"Testing on {len(test):,} of the {len(self.windows['test']):,} test windows, evenly spread.")
         baselines = self._baselines()
-        errors = defaultdict(list)
+        errors, several = defaultdict(list), defaultdict(list)
+        if count := self.params.model.futures:
+            train, train_future = self._sample("train", MAX_FITTED)
+            rival = clustered(baselines["tuned_velocity"], train[:, 0, :, :2], train_future, count, layout)
         for start in range(0, len(test), CUT_AT_ONCE):
             histories, future = map(torch.from_numpy, test.cut(slice(start, start + CUT_AT_ONCE)))
-            errors["model"].append(self._predict(histories) - future)
+            forecast, history = self._predict(histories), histories[:, 0, :, :2]
+            errors["model"].append(forecast.path - future)
             for name, baseline in baselines.items():
-                errors[name].append(baseline(histories[:, 0]) - future)
+                errors[name].append(baseline(history) - future)
+            if count:
+                several[""].append(futures_errors(forecast, future))
+                several["clustered_"].append(futures_errors(rival(history), future))
 
         figures = {name: metrics(torch.cat(blocks), layout) for name, blocks in errors.items()}
         model = figures.pop("model")
         details = {f"{name}_{metric}": value for name, each in figures.items() for metric, value in each.items()}
+        for prefix, blocks in several.items():
+            details |= zip((prefix + name for name in FUTURES_METRICS), torch.cat(blocks).mean(0).tolist(), strict=True)
         headlines = {name: each[layout.metric] for name, each in figures.items()}
         return Headline(layout.metric, False, model[layout.metric], headlines, model | details | {"windows": len(test)})
 
     @classmethod
     def predictor(cls, params: TrajectoryParams, weights: Tensors) -> Predictor:
         network = Network(params.model, LAYOUTS[int(weights["layout_index"])])
-        network.load_state_dict({name: weights[f"network.{name}"] for name in network.state_dict()})
-        return partial(predict, network.eval(), params.augment.mirror)
+        return partial(predict, restored(network, weights, "network."), params.augment.mirror)
 
     def example(self) -> dict[str, np.ndarray]:
         """One agent, and another that travels beside it."""
@@ -110,7 +133,7 @@ class Trajectory(BuiltIn):
         histories, future = self.windows[part].subsample(limit).cut()
         return torch.from_numpy(histories), torch.from_numpy(future)
 
-    def _predict(self, histories: Tensor) -> Tensor:
+    def _predict(self, histories: Tensor) -> Forecast:
         return self.network.predict(histories, self.params.augment.mirror)
 
     def _baselines(self) -> dict[str, Baseline]:
@@ -118,6 +141,6 @@ class Trajectory(BuiltIn):
         train, train_future = self._sample("train", MAX_FITTED)
         return {
             "constant_velocity": partial(constant_velocity, steps=self.layout.future),
-            "tuned_velocity": tuned_velocity(validation[:, 0], validation_future, self.layout),
-            "linear": linear(train[:, 0], train_future, self.layout),
+            "tuned_velocity": tuned_velocity(validation[:, 0, :, :2], validation_future, self.layout),
+            "linear": linear(train[:, 0, :, :2], train_future, self.layout),
         }

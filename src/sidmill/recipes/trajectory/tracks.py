@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 NEIGHBOURS = 8
+MAX_LANE = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Recording:
     scene: str
     agent: np.ndarray
     frame: np.ndarray
-    points: np.ndarray  # (rows, 2), in metres
+    points: np.ndarray  # x and y in metres, and on a road perhaps a third column: the lane, or NaN
     step: int  # frames from one position to the next
 
     def contiguous_steps(self) -> tuple[np.ndarray, np.ndarray]:

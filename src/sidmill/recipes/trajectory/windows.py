@@ -11,11 +11,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy.spatial import KDTree
 from torch import Tensor
 
 from sidmill.catalog.columns import listed, quoted
 from sidmill.errors import InputError
+from sidmill.recipes.trajectory.neighbours import neighbours
 from sidmill.recipes.trajectory.params import AugmentParams
 from sidmill.recipes.trajectory.tracks import NEIGHBOURS, Layout, Recording
 
@@ -25,6 +25,7 @@ log = logging.getLogger("sidmill")
 PARTS = ("train", "validation", "test")
 SHARES = (0.7, 0.1, 0.2)
 SHARES_WITH_A_TEST_SCENE = (0.85, 0.15)
+WITHOUT_LANES = 0.15  # the share of training windows that lose their lanes, so that a model can predict without them
 
 
 def split(recordings: Sequence[Recording], layout: Layout, scene: str | None, source: str) -> dict[str, np.ndarray]:
@@ -59,7 +60,9 @@ def split(recordings: Sequence[Recording], layout: Layout, scene: str | None, so
     held = f"Testing on scene {quoted(scene)} (data.test_scene); the rest is split" if scene else "Split"
     log.info(f"{source}: {layout.name} at {layout.rate:g} Hz. {held} by {how}. Windows: {sizes}.")
     scenes = np.unique([recording.scene for recording in recordings], return_inverse=True)[1]
-    return parts | {"train": balanced(parts["train"], scenes[np.searchsorted(starts, parts["train"], "right") - 1])}
+    for name in ("train", "validation"):
+        parts[name] = balanced(parts[name], scenes[np.searchsorted(starts, parts[name], "right") - 1])
+    return parts
 
 
 def balanced(rows: np.ndarray, scenes: np.ndarray) -> np.ndarray:
@@ -110,28 +113,18 @@ def _agents(recordings: Sequence[Recording]) -> np.ndarray:
 def tabulate(recordings: Sequence[Recording], layout: Layout) -> dict[str, np.ndarray]:
     """The recordings end to end: each row's point, the rows of its neighbours, and how far back its track goes."""
     total = sum(len(recording.frame) for recording in recordings)
-    points, before = np.empty((total, 2), np.float32), np.empty(total, np.int8)
-    neighbours, start = np.empty((total, NEIGHBOURS), np.int32), 0
+    columns = max(recording.points.shape[1] for recording in recordings)
+    points, before = np.full((total, columns), np.nan, np.float32), np.empty(total, np.int8)
+    others, start = np.empty((total, NEIGHBOURS), np.int32), 0
     for recording in (each for each in recordings if len(each.frame)):
-        rows = slice(start, start + len(recording.frame))
-        points[rows] = recording.points - np.median(recording.points, 0)  # float32 cannot hold map coordinates
+        rows, places = slice(start, start + len(recording.frame)), recording.points[:, :2]
+        points[rows, : recording.points.shape[1]] = recording.points
+        points[rows, :2] = places - np.median(places, 0)  # float32 cannot hold map coordinates
         before[rows] = recording.contiguous_steps()[0].clip(max=layout.history)
-        near = nearest(recording, layout)
-        neighbours[rows] = np.where(near < 0, -1, start + near)
+        near = neighbours(recording.frame, recording.points, layout)
+        others[rows] = np.where(near < 0, -1, start + near)
         start = rows.stop
-    return {"points": points, "before": before, "neighbours": neighbours}
-
-
-def nearest(recording: Recording, layout: Layout) -> np.ndarray:
-    """For each row, the rows of the nearest others in its frame and within reach, padded with -1."""
-    # One tree serves all frames, as a third axis holds them farther apart than the reach.
-    moment = np.unique(recording.frame, return_inverse=True)[1] * 2 * layout.reach
-    places = np.column_stack([recording.points * np.sqrt(layout.weights), moment])
-    found = KDTree(places, balanced_tree=False).query(places, NEIGHBOURS + 1, distance_upper_bound=layout.reach)[1]
-    itself = found == np.arange(len(found))[:, None]  # not always the first, as agents can share a point
-    itself[:, -1] |= ~itself.any(1)
-    others = found[~itself].reshape(-1, NEIGHBOURS)
-    return np.where(others < len(found), others, -1)
+    return {"points": points, "before": before, "neighbours": others}
 
 
 @dataclass(frozen=True)
@@ -150,19 +143,21 @@ class Windows:
         return Windows(self.table, self.rows[chosen], self.layout)
 
     def cut(self, indices: np.ndarray | slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
-        """Histories (window, agent, time, 2), with the target first and NaN for the unseen, and the target's future."""
+        """Histories (window, agent, time, column), with the target first and NaN for the unseen, and its future."""
         rows, points = self.rows[indices], self.table["points"]
         agents = np.column_stack([rows, self.table["neighbours"][rows]])
         ago = np.arange(self.layout.history)[::-1]
         seen = (agents >= 0)[..., None] & (ago <= self.table["before"][agents][..., None])
         histories = points.take(agents[..., None] - ago, 0, mode="clip")
         histories[~seen] = np.nan
-        return histories, points.take(rows[:, None] + np.arange(1, self.layout.future + 1), 0)
+        return histories, points.take(rows[:, None] + np.arange(1, self.layout.future + 1), 0)[..., :2]
 
     def batch(self, indices: np.ndarray, rng: np.random.Generator) -> dict[str, Tensor]:
         histories, future = self.cut(indices)
         if self.augment:
             histories, future = augmented(histories, future, self.augment, rng)
+        if histories.shape[3] > 2:
+            histories[rng.random(len(histories)) < WITHOUT_LANES, ..., 2] = np.nan
         return {"histories": torch.from_numpy(histories), "future": torch.from_numpy(future)}
 
 
