@@ -1,6 +1,7 @@
 import math
 
 import numpy as np
+import polars as pl
 import pytest
 import torch
 from scipy import stats
@@ -8,17 +9,17 @@ from scipy import stats
 from sidmill.commands.train import train_recipe
 from sidmill.errors import InputError
 from sidmill.recipes import load
-from sidmill.recipes.diffusion_planner import evaluation, market
-from sidmill.recipes.diffusion_planner.data import read_log
-from sidmill.recipes.diffusion_planner.episodes import STATE, returns, score
-from sidmill.recipes.diffusion_planner.planner import Convolution, cosine_schedule, sample
+from sidmill.recipes.diffusion_planner import baselines, evaluation, market
+from sidmill.recipes.diffusion_planner.data import open_log, read_log
+from sidmill.recipes.diffusion_planner.diffusion import Convolution, cosine_schedule, sample
+from sidmill.recipes.diffusion_planner.episodes import STATE, conversions_so_far, outcomes, returns, score
 from sidmill.recipes.diffusion_planner.recipe import DiffusionPlanner
 from sidmill.recipes.models import parse
 
 TINY = {
     "data": {"episodes": 8, "validation": 2, "test": 2},
     "model": {"history": 2, "horizon": 2, "width": 8, "levels": [1, 1], "noise_steps": 2},
-    "plan": {"passes": 1, "temperature": 0.5},
+    "plan": {"passes": 2, "candidates": 3},
     "train": {"steps": 12, "batch_size": 32, "warmup_steps": 2, "eval_every_steps": 6, "ema": {"start": 4, "every": 2}},
 }
 FULL_STEP = {
@@ -110,15 +111,47 @@ def test_bidding_stops_with_the_budget_and_conversions_are_poisson():
     assert stats.kstest(surprise, "norm").pvalue > 0.01
 
 
-def test_a_day_plays_the_same_among_copies_as_alone():
+def test_a_day_plays_the_same_among_other_bidders_as_alone():
     days = market.draw_days(3)
-    together = market.play(days.repeated(2), fixed(torch.tensor([7.0, 10] * 3)))
-    torch.testing.assert_close(together[1::2].states, market.play(days, fixed(10)).states)
+    together = baselines.pace(days, {"level": torch.tensor([0.8, 1.1]).log()}, days)
+    alone = market.play(days, fixed(1.1 * days.target_cpa))
+    torch.testing.assert_close(together.cost[:, 1], alone.cost, rtol=1e-4, atol=0)
+    assert together.conversions[:, 1].tolist() == alone.conversions.tolist()
+
+
+def test_each_steps_cost_and_conversions_are_recovered_from_the_states(data):
+    real = read_log(open_log(data / "bidding" / "trajectory_data.csv"))
+    logged = pl.read_csv(data / "bidding" / "trajectory_data.csv").sort("timeStepIndex")["reward"].cum_sum()
+    assert conversions_so_far(torch.tensor(real["states"]))[0, 1:].tolist() == pytest.approx(
+        list(logged[:-1]), abs=0.01
+    )
+
+    days = market.draw_days(20)
+    played = market.play(days, fixed(11))
+    costs, paid = played.costs()
+    full = days.traffic * market.auction(torch.tensor(11.0), days.value, days.price)[1]
+    torch.testing.assert_close(costs[paid], full[paid], atol=0.01, rtol=1e-3)
+    assert paid.sum(1).tolist() == (played.live.sum(1) - 1).tolist()
+
+
+def test_tuning_finds_a_linear_bid_no_worse_than_a_grid_does():
+    days = market.draw_days(12)
+    levels = baselines.pace(days, {"level": torch.linspace(-0.7, 0.7, 15)}, days).scores().mean(0)
+    assert baselines.tuned(baselines.LINEAR, days)(days).scores().mean() >= levels.max()
+
+
+def test_the_pacers_controllers_even_out_the_spending_and_hold_down_the_cpa():
+    days, high = market.draw_days(40), {"level": torch.tensor([0.5])}
+    plain, paced = (baselines.pace(days, high | gains, days) for gains in ({}, {"proportional": 4, "integral": 0.2}))
+    assert (plain.multipliers[36] > 0).float().mean() < 0.3 and (paced.multipliers[36] > 0).float().mean() > 0.9
+    capped = baselines.pace(days, high | {"cap": 0.2, "cap_proportional": 1, "cap_integral": 0.1}, days)
+    excess = [(each.cost / each.conversions / days.target_cpa[:, None]).median() for each in (plain, capped)]
+    assert excess[0] > 1.15 and excess[1] < 1.05
 
 
 def test_simulated_states_follow_the_rules_of_the_real_log(data):
-    real = read_log(data / "bidding" / "trajectory_data.csv")
-    simulated = market.play(market.draw_days(1), market.logging_policies(1))
+    real = read_log(open_log(data / "bidding" / "trajectory_data.csv"))
+    simulated = baselines.logged(market.draw_days(1))
     for states, actions in ((real["states"], real["actions"]), (simulated.states.numpy(), simulated.actions.numpy())):
         state = dict(zip(STATE, states[0].T, strict=True))
         for step in (1, 2, 20, 47):
@@ -136,8 +169,7 @@ def test_simulated_states_follow_the_rules_of_the_real_log(data):
 
 
 def test_return_follows_the_bidder_and_not_the_day():
-    days = market.draw_days(60).repeated(8)
-    log = market.play(days, market.logging_policies(len(days)))
+    log = baselines.logged(market.draw_days(60)[torch.arange(60).repeat_interleave(8)])
     found, scores = returns(log, log), log.scores().view(60, 8)
     assert found.sort().values.tolist() == pytest.approx((np.arange(480) + 0.5) / 480)
     assert stats.spearmanr(found, (scores / scores.amax(1, keepdim=True)).flatten()).statistic > 0.6
@@ -157,9 +189,10 @@ def test_training_windows_hold_what_the_planner_sees_when_it_bids():
         torch.testing.assert_close(recipe.planner.multiplier(batch["action"]), first.actions[:, step])
 
 
-def test_cloning_leaves_the_planners_gradients_alone():
+def test_cloning_and_the_critic_leave_the_planners_gradients_alone():
     recipe = built()
-    losses, weights = recipe.step(recipe.data().batch(np.arange(16), None), None), list(recipe.planner.parameters())
+    losses = recipe.step(recipe.data().batch(np.arange(16), None), None)
+    weights = [each for name, each in recipe.planner.named_parameters() if not name.startswith("critic.")]
     expected = torch.autograd.grad((losses["noise"] + losses["action"]) / 2, weights, retain_graph=True)
     torch.testing.assert_close(torch.autograd.grad(losses["loss"], weights), expected)
 
@@ -171,22 +204,79 @@ def test_a_quarter_of_the_returns_are_dropped_in_training():
     assert flags[0].mean() == pytest.approx(0.25, abs=0.03)
 
 
-def test_short_training_learns_to_bid_as_the_requested_return_did():
-    """In a log where each day is played at 4 and at 8, only the return tells which to open with."""
-    recipe, days = built(plan={"passes": 2}), market.draw_days(16)
-    recipe.log = market.play(days.repeated(2), fixed(torch.tensor([4.0, 8] * 16)))
-    recipe.planner.fit_scales(recipe.log)
-    data = recipe.data()
-    batch = data.batch(np.flatnonzero(data.bids[:, 1] == 0), None) | {"return": torch.tensor([0.1, 0.9] * 16)}
-    optimizer = torch.optim.Adam(recipe.parameters(), 5e-3, fused=True)
-    for _ in range(150):
+def fit(parameters, loss, steps, rate):
+    optimizer = torch.optim.Adam(parameters, rate, fused=True)
+    for step in range(steps):
+        optimizer.param_groups[0]["lr"] = rate * min(1, 2 - 2 * step / steps)
         optimizer.zero_grad()
-        recipe.step(batch, None)["loss"].backward()
+        loss().backward()
         optimizer.step()
+
+
+@pytest.mark.parametrize("outcomes", [[[0.1, 1], [0.9, 1]], [[0.5, 1], [0.5, 0]]], ids=["return", "constraint"])
+def test_short_training_learns_to_bid_as_the_days_with_the_wanted_outcome_did(outcomes):
+    """In a log where each day is played at 4 and at 8, only the outcome tells which to open with."""
+    recipe, days = built(), market.draw_days(16)[torch.arange(32) // 2]
+    recipe.log = log = market.play(days, fixed(torch.tensor([4.0, 8] * 16)))
+    (planner := recipe.planner).fit_scales(log)
+    data, wanted = recipe.data(), torch.tensor(outcomes * 16)
+    batch = data.batch(np.flatnonzero(data.bids[:, 1] == 0), None)
+
+    def loss():
+        action = (planner.action(batch["window"]) - batch["action"]).square().mean()
+        return action + planner.noise_loss(batch["window"], batch["campaign"], wanted)
+
+    fit(planner.parameters(), loss, 200, 0.01)
     with torch.no_grad():
-        policy = evaluation.planner_policy(recipe.planner, batch["return"])
-        bids = policy(recipe.log.states[:, :1], recipe.log.budget, recipe.log.target_cpa)
-    assert bids.view(16, 2).mean(0).tolist() == pytest.approx([4, 8], abs=0.7)
+        bids = evaluation.imitation(planner, wanted)(log.states[:, :1], log.budget, log.target_cpa)
+    assert bids.view(16, 2).mean(0).tolist() == pytest.approx([4, 8], abs=0.8)
+
+
+def test_an_outcome_says_whether_the_cpa_was_kept():
+    days = market.draw_days(1)[[0, 0]]
+    played = market.play(days, fixed(days.target_cpa * torch.tensor([0.9, 3])))
+    assert outcomes(played, played)[:, 1].tolist() == [1, 0]  # a second price is never above the bid
+
+
+def test_the_critic_learns_from_a_log_to_bid_better_than_the_tuned_linear_bid():
+    recipe = built(data={"episodes": 200, "validation": 32, "test": 2})
+    planner, data, days, rng = recipe.planner, recipe.data(), recipe.validation, np.random.default_rng(0)
+    critic, grid = planner.critic, torch.linspace(3, 20, 60).expand(len(days), -1)
+
+    def loss():
+        return sum(critic.losses(data.batch(rng.integers(len(data), size=32), rng)["day"]).values())
+
+    def policy(states, *campaign):
+        return grid[0, critic(states, planner.state_scale(states[:, -1]), *campaign, grid).argmax(1)]
+
+    fit(critic.parameters(), loss, 150, 0.01)
+    with torch.no_grad():
+        found = market.play(days, policy).scores().mean()
+    assert found > 1.05 * baselines.tuned(baselines.LINEAR, days)(days).scores().mean()
+
+
+def test_below_the_logged_bids_the_critic_never_promises_more_for_less():
+    recipe = built()
+    planner, states = recipe.planner, recipe.log.states[:, :1]
+    low = planner.critic.trusted[0] * torch.linspace(0, 1, 20).expand(len(states), -1)
+    unlimited = torch.full((len(states),), 1e9)
+    scores = planner.critic(states, planner.state_scale(states[:, -1]), unlimited, unlimited, low)
+    assert (scores[:, 0] == 0).all() and (scores.diff() > 0).all()
+
+
+@torch.no_grad()
+def test_the_bid_is_that_of_the_candidate_that_the_critic_scores_highest():
+    recipe, offered = built(plan={"candidates": 5}), []
+    planner, log = recipe.planner, recipe.log
+
+    def prefer_the_highest(critic, given, scores):
+        offered.append(given[-1])
+        return given[-1]
+
+    planner.critic.register_forward_hook(prefer_the_highest)
+    bids, _ = planner(log.states[:, :6], log.budget, log.target_cpa, torch.full((8,), 0.9))
+    assert all(len(set(row)) == 5 for row in offered[0].tolist())
+    assert torch.equal(bids, offered[0].amax(1))
 
 
 @pytest.fixture(scope="module")
@@ -206,9 +296,10 @@ def inputs():
 
 def test_headline_is_the_closed_loop_score_beside_four_baselines(trained):
     headline, details = trained[0]["headline"], trained[0]["details"]
-    assert (headline["metric"], headline["model"]) == ("score", details["score_at_return_90"])
+    assert (headline["metric"], headline["higher_is_better"]) == ("score", True)
     assert set(headline["baselines"]) == {"logging_policies", "behaviour_cloning", "fixed_multiplier", "pid_pacer"}
     assert 0 < headline["baselines"]["logging_policies"] < details["hindsight_score"]
+    assert 0 < headline["model"] != details["score_at_return_90"]
 
 
 @pytest.mark.parametrize("steps", [1, 5, 48])
@@ -235,7 +326,12 @@ def test_predictor_names_what_is_wrong(trained, inputs, change, message):
 
 
 @pytest.mark.parametrize(
-    ("values", "message"), [({"model": {"horizon": 11}}, "multiple of 4"), ({"plan": {"passes": 5}}, "noise_steps")]
+    ("values", "message"),
+    [
+        ({"model": {"horizon": 11}}, "multiple of 4"),
+        ({"plan": {"passes": 5}}, "noise_steps"),
+        ({"data": {"budget_shares": [0.5, 0.1]}}, "the least share"),
+    ],
 )
 def test_params_that_do_not_fit_together_are_refused(values, message):
     with pytest.raises(InputError, match=message):

@@ -7,8 +7,13 @@ import torch
 
 from sidmill.commands.train import train_recipe
 from sidmill.errors import InputError
-from sidmill.recipes.diffusion_planner.data import read_log, split
+from sidmill.recipes.diffusion_planner.data import open_log, split
+from sidmill.recipes.diffusion_planner.data import read_log as read_episodes
 from sidmill.recipes.diffusion_planner.params import DataParams
+
+
+def read_log(path):
+    return read_episodes(open_log(path))
 
 
 def episode(advertiser, steps, done_from=47):

@@ -1,7 +1,8 @@
-"""Reading a bidding log in AuctionNet's layout, or generating one, and splitting it."""
+"""Reading a log of bidding, in AuctionNet's layout, or a log of auctions, and splitting the data."""
 
 import logging
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,11 @@ from sidmill.catalog.columns import listed, plain, quoted
 from sidmill.catalog.source import Layout
 from sidmill.catalog.tables import Table, first, read_table
 from sidmill.errors import InputError
-from sidmill.recipes.diffusion_planner.episodes import STATE, Batch, Episodes
-from sidmill.recipes.diffusion_planner.market import draw_days, logging_policies, play
+from sidmill.recipes.diffusion_planner.baselines import logged
+from sidmill.recipes.diffusion_planner.episodes import STATE, Batch, Episodes, conversions_so_far
+from sidmill.recipes.diffusion_planner.market import draw_days
 from sidmill.recipes.diffusion_planner.params import MAX_EPISODES, STEPS, DataParams
+from sidmill.recipes.diffusion_planner.replay import cut_into_days
 
 log = logging.getLogger("sidmill")
 
@@ -24,24 +27,57 @@ NEEDED = (*KEYS, "budget", "CPAConstraint", "realAllCost", "realAllConversion", 
 OPTIONAL = ("reward_continuous", "done")
 LARGEST = 1e15  # sums of such numbers still fit in float32
 
+AUCTION = {  # the names that each column may have, in order of preference
+    "value": ("pctr", "predicted_ctr", "pvalue", "pcvr", "ctr", "value"),
+    "price": ("market_price", "payprice", "winning_price", "leastWinningCost", "price"),
+    "click": ("click", "clicked", "clk", "conversion"),
+}
+MAX_AUCTIONS = 50_000_000
 
-def read_log(path: Path, encoding: str = "utf-8") -> dict[str, np.ndarray]:
+
+def open_log(path: Path, encoding: str = "utf-8") -> Table:
+    names = chain(NEEDED, OPTIONAL, *AUCTION.values())
+    return read_table(path, Layout([plain(name) for name in names], encoding))
+
+
+def read_auctions(table: Table) -> np.ndarray:
+    """(auctions, 3): value, price and click. The clicks are NaN if the log has none."""
+    limits.check_count(table.path, table.height, MAX_AUCTIONS, "auctions")
+    if table.nameless and len(table.columns) == 3:
+        column = dict(zip(("click", "price", "value"), table.columns, strict=True))
+    else:
+        column = {role: name for role, names in AUCTION.items() if (name := _column(table, *names))}
+    if missing := [AUCTION[role][0] for role in ("price", "value") if role not in column]:
+        raise InputError(
+            f'{table.path}: no column "{missing[0]}" among {listed(table.columns)}. A log of auctions needs '
+            "market_price and pctr, or no header and three columns: click, market price, predicted click rate. "
+            f"A bidding log needs a header with {', '.join(NEEDED)}."
+        )
+    click = _flags(table, column["click"]) if "click" in column else np.full(table.height, np.nan)
+    price, value = _numbers(table, column["price"]), _numbers(table, column["value"])
+    if (row := first(pl.Series(value > 1))) is not None:
+        raise table.error(row, f"{column['value']} is {value[row]:g}. It is a predicted rate, so it must be 0 to 1.")
+    roles = ", ".join(f"{role} from {quoted(name)}" for role, name in column.items())
+    log.info(f"{table.path}: {table.height:,} auctions, taken to be in order of time, with {roles}.")
+    return np.stack([value, price, click], 1, dtype=np.float32)
+
+
+def read_log(table: Table) -> dict[str, np.ndarray]:
     """The fields of `Episodes`. An episode is one advertiser in one period, and its rows may come in any order."""
-    table = read_table(path, Layout([plain(name) for name in (*NEEDED, *OPTIONAL)], encoding))
-    limits.check_count(path, table.height, MAX_EPISODES * STEPS, "rows")
+    limits.check_count(table.path, table.height, MAX_EPISODES * STEPS, "rows")
     column = _columns(table)
     keys = pl.DataFrame({name: table.keys(column[name], name).str.strip_chars() for name in KEYS})
     episode = keys.select(pl.struct(KEYS).rank("dense")).to_series().to_numpy().astype(np.int64) - 1
-    limits.check_count(path, count := int(episode.max()) + 1, MAX_EPISODES, "episodes")
+    limits.check_count(table.path, count := int(episode.max()) + 1, MAX_EPISODES, "episodes")
     step = _steps(table, column["timeStepIndex"], episode, keys)
     length = np.bincount(episode)
     rows = np.zeros((count, STEPS), np.int64)
     rows[episode, step] = np.arange(table.height)
-    logged = np.arange(STEPS) < length[:, None]
-    rows = np.where(logged, rows, rows[np.arange(count), length - 1, None])  # after the end, the last row again
+    present = np.arange(STEPS) < length[:, None]
+    rows = np.where(present, rows, rows[np.arange(count), length - 1, None])  # after the end, the last row again
 
     def by_step(name: str) -> np.ndarray:
-        return _numbers(table, column[name])[rows] * logged
+        return _numbers(table, column[name])[rows] * present
 
     def by_episode(name: str, positive: bool = False) -> np.ndarray:
         values = _numbers(table, column[name], positive)
@@ -51,34 +87,46 @@ def read_log(path: Path, encoding: str = "utf-8") -> dict[str, np.ndarray]:
             raise table.error(row, f"{fault} Give the whole episode's figure on each of its rows.")
         return values[rows[:, 0]]
 
-    done = _flags(table, column["done"])[rows] if "done" in column else np.zeros_like(logged)
+    done = _flags(table, column["done"])[rows] if "done" in column else np.zeros_like(present)
     conversions = by_episode("realAllConversion")
+    states = _states(table, column["state"])[rows]
+    if "reward_continuous" in column:
+        expected = (rewards := by_step("reward_continuous")).sum(1)
+    else:
+        so_far = conversions_so_far(torch.from_numpy(states)).numpy()
+        expected, rewards = conversions, np.diff(so_far, append=so_far[:, -1:]).clip(0)
     return {
-        "states": _states(table, column["state"])[rows],
+        "states": states,
         "actions": by_step("action"),
-        "live": logged & (done.cumsum(1) - done == 0),  # rows after the first that is done have no budget to bid with
+        "rewards": rewards,
+        "live": present & (done.cumsum(1) - done == 0),  # rows after the first that is done have no budget to bid with
         "length": length,
         "budget": by_episode("budget", positive=True),
         "target_cpa": by_episode("CPAConstraint", positive=True),
         "cost": by_episode("realAllCost"),
         "conversions": conversions,
-        "expected_conversions": by_step("reward_continuous").sum(1) if "reward_continuous" in column else conversions,
+        "expected_conversions": expected,
     }
 
 
-def _columns(table: Table) -> dict[str, str]:
-    column = {}
-    for name in (*NEEDED, *OPTIONAL):
+def _column(table: Table, *names: str) -> str | None:
+    """The column with the first of `names` that is there."""
+    for name in names:
         found = [each for each in table.columns if plain(each) == plain(name)]
         if len(found) > 1:
             raise InputError(f"{table.path}: columns {listed(found)} have the same name. Rename or remove one.")
         if found:
-            column[name] = found[0]
-        elif name in NEEDED:
-            raise InputError(
-                f'{table.path}: no column "{name}" among {listed(table.columns)}. '
-                f"A bidding log needs a header with {', '.join(NEEDED)}."
-            )
+            return found[0]
+    return None
+
+
+def _columns(table: Table) -> dict[str, str]:
+    column = {name: found for name in (*NEEDED, *OPTIONAL) if (found := _column(table, name))}
+    if missing := [name for name in NEEDED if name not in column]:
+        raise InputError(
+            f'{table.path}: no column "{missing[0]}" among {listed(table.columns)}. '
+            f"A bidding log needs a header with {', '.join(NEEDED)}."
+        )
     return column
 
 
@@ -157,12 +205,16 @@ MIN_BIDS = 5
 
 
 def split(data: DataParams) -> tuple[Episodes, Batch, Batch]:
-    """Training episodes, then validation and test: fresh days of the simulator, or other episodes of the log."""
+    """Training episodes, then validation and test: days to play, or other episodes of a bidding log."""
     if not data.path:
         validation, test = draw_days(data.validation), draw_days(data.test)
-        return play(draw_days(data.episodes), logging_policies(data.episodes)), validation, test
+        return logged(draw_days(data.episodes)), validation, test
     path = Path(data.path).expanduser()
-    episodes = Episodes(**{name: torch.tensor(array) for name, array in read_log(path, data.encoding).items()})
+    table = open_log(path, data.encoding)
+    if not _column(table, "state", "realAllCost"):
+        early, *later = cut_into_days(torch.from_numpy(read_auctions(table)), data, path)
+        return logged(early), later[0], later[1]
+    episodes = Episodes(**{name: torch.tensor(array) for name, array in read_log(table).items()})
     log.info(f"{path}: {len(episodes):,} episode(s), {episodes.length.sum():,} rows, {episodes.live.sum():,} bids.")
     if len(episodes) < 3:
         return _by_time(episodes, path)

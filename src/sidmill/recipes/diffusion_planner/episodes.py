@@ -1,4 +1,4 @@
-"""Bidding episodes as AuctionNet logs them, their score, and the return that the planner is conditioned on.
+"""Bidding episodes as AuctionNet logs them, their score, and the outcome that the planner is conditioned on.
 
 The return is how well an episode did for its circumstances, from 0 to 1. A raw score says more about the budget and
 the market than about the bidder: asked for a high one, a planner predicts a cheap market rather than better bids.
@@ -10,6 +10,7 @@ from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 # Each mean is over steps of that step's mean per impression: all earlier steps, or the last three ("recent").
 STATE = (
@@ -20,6 +21,9 @@ STATE = (
 )
 BUDGET_LEFT, RECENT_PRICE, VALUE, TRAFFIC = map(STATE.index, ("budget_left", "recent_price", "value", "traffic"))
 BIDS = [STATE.index("mean_bid"), STATE.index("recent_bid")]
+MARKET = [
+    index for index, name in enumerate(STATE) if name.endswith(("price", "value", "traffic"))
+]  # no bid moves these
 
 
 # The states so far (episodes, steps, 16), the budgets and the target CPAs → each episode's next multiplier.
@@ -48,6 +52,7 @@ class Batch:
 class Episodes(Batch):
     states: Tensor  # (episodes, 48, 16); after an early end, the last state is repeated
     actions: Tensor  # (episodes, 48)
+    rewards: Tensor  # (episodes, 48): the conversions of each step, as expected if that is known
     live: Tensor  # (episodes, 48): whether the action is one to learn from or to be judged on
     length: Tensor  # the steps that were logged
     budget: Tensor
@@ -58,6 +63,17 @@ class Episodes(Batch):
 
     def scores(self) -> Tensor:
         return score(self.conversions, self.cost, self.target_cpa)
+
+    def around(self, episode: Tensor, step: Tensor, history: int, horizon: int) -> Tensor:
+        """The `history` states up to each step, and the `horizon` after it. Past either end, the end state repeats."""
+        steps = (step[:, None] + torch.arange(1 - history, 1 + horizon)).clamp_min(0)
+        return self.states[episode[:, None], steps.minimum(self.length[episode, None] - 1)]
+
+    def costs(self) -> tuple[Tensor, Tensor]:
+        """What each step cost, and whether it was paid in full, as it was if the bidding went on after it."""
+        left = self.states[..., BUDGET_LEFT] * self.budget[:, None]
+        paid = self.live & functional.pad(self.live[:, 1:], (0, 1))
+        return (-left.diff(append=left[:, -1:])).clamp_min(0), paid
 
     def until(self, length: Tensor) -> "Episodes":
         """As if each had been logged for only its `length` steps."""
@@ -70,6 +86,18 @@ class Episodes(Batch):
 def score(conversions: Tensor, cost: Tensor, target_cpa: Tensor) -> Tensor:
     """Conversions × min(1, (target CPA / real CPA)²)."""
     return conversions * (target_cpa * conversions / cost.clamp_min(1e-9)).clamp_max(1) ** 2
+
+
+def conversions_so_far(states: Tensor) -> Tensor:
+    """(episodes, steps): the conversions before each state, from the running mean of the steps' conversion rates."""
+    summed = states[..., STATE.index("mean_conversion_rate")] * torch.arange(states.shape[1], device=states.device)
+    return functional.pad((summed.diff() * states[:, :-1, TRAFFIC]).cumsum(1), (1, 0)).clamp_min(0)
+
+
+def outcomes(episodes: Episodes, log: Episodes) -> Tensor:
+    """(episodes, 2): the return, and whether the expected CPA kept to the target."""
+    kept = episodes.cost <= episodes.target_cpa * episodes.expected_conversions
+    return torch.stack([returns(episodes, log), kept], 1)
 
 
 RIDGE = 3.0

@@ -1,69 +1,66 @@
-"""Scores and pictures of the planner and its baselines: in closed loop on the simulator, or offline on a user's log."""
-
-from collections.abc import Sequence
+"""Scores and pictures of the planner and its baselines: in closed loop on a market, or offline on a bidding log."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from sidmill.engine import Headline
-from sidmill.recipes.diffusion_planner.episodes import BUDGET_LEFT, Episodes, Policy, returns
-from sidmill.recipes.diffusion_planner.market import (
-    Days,
-    best_fixed,
-    best_pacer,
-    hindsight_scores,
-    logging_policies,
-    pacer,
-    play,
-)
+from sidmill.recipes.diffusion_planner.baselines import LINEAR, PID, hindsight_scores, mixed_bidders, tuned
+from sidmill.recipes.diffusion_planner.episodes import BUDGET_LEFT, Episodes, Policy, outcomes
+from sidmill.recipes.diffusion_planner.market import Accounts, Days, play
 from sidmill.recipes.diffusion_planner.planner import Planner
+from sidmill.recipes.diffusion_planner.replay import ReplayedDays
 from sidmill.recipes.pictures import figure, pixels
 
 REPORTED_RETURNS = (0.1, 0.5, 0.7, 0.9)
 LOGGING_DRAWS = 16  # bidders for each day
 
 
-def planner_policy(planner: Planner, requested: Tensor) -> Policy:
-    """`requested` has a return for each episode."""
-    device = planner.schedule.device
-    return lambda *given: planner(*(each.to(device) for each in (*given, requested)))[0].cpu()
+def play_planner(planner: Planner, days: Days) -> Episodes:
+    device, requested = planner.schedule.device, torch.full((len(days),), planner.sampling.requested_return)
+    return play(days, lambda *given: planner(*(each.to(device) for each in (*given, requested)))[0].cpu())
 
 
-def play_returns(planner: Planner, days: Days, requested: Sequence[float]) -> list[Episodes]:
-    """The same days, once for each requested return."""
-    count = len(requested)
-    played = play(days.repeated(count), planner_policy(planner, torch.tensor(requested).repeat(len(days))))
-    return [played[index::count] for index in range(count)]
+def imitation(planner: Planner, wanted: Tensor) -> Policy:
+    """One plan and no choice. `wanted` has the outcome for each episode."""
+    return lambda *given: planner.imitate(*(each.to(planner.schedule.device) for each in (*given, wanted))).cpu()
 
 
-def mean_score(episodes: Episodes) -> float:
-    return float(episodes.scores().mean())
+def play_one_plan(planner: Planner, days: Days, requested: float, keeps: float = torch.nan) -> Episodes:
+    return play(days, imitation(planner, torch.tensor([requested, keeps]).expand(len(days), 2)))
 
 
-def logging_score(days: Days) -> float:
-    return mean_score(play(days.repeated(LOGGING_DRAWS), logging_policies(LOGGING_DRAWS * len(days))))
+def mean_score(played: Episodes | Accounts) -> float:
+    return float(played.scores().mean())
+
+
+def over_target(episodes: Episodes) -> float:
+    return float((episodes.cost > episodes.target_cpa * episodes.conversions).float().mean())
 
 
 def closed_loop(planner: Planner, cloner: Policy, validation: Days, test: Days) -> Headline:
-    requested = sorted({*REPORTED_RETURNS, planner.sampling.requested_return})
-    played = dict(zip(requested, play_returns(planner, test, requested), strict=True))
-    main = played[planner.sampling.requested_return]
+    main = play_planner(planner, test)
+    rivals = {"fixed_multiplier": tuned(LINEAR, validation)(test), "pid_pacer": tuned(PID, validation)(test)}
     baselines = {
-        "logging_policies": logging_score(test),
+        "logging_policies": mean_score(mixed_bidders(test, LOGGING_DRAWS)),
         "behaviour_cloning": mean_score(play(test, cloner)),
-        "fixed_multiplier": mean_score(play(test, pacer(best_fixed(validation)))),
-        "pid_pacer": mean_score(play(test, pacer(best_pacer(validation)))),
+        **{name: mean_score(accounts) for name, accounts in rivals.items()},
     }
-    details = {f"score_at_return_{round(100 * each)}": mean_score(played[each]) for each in REPORTED_RETURNS} | {
+    single = {each: play_one_plan(planner, test, each) for each in REPORTED_RETURNS}
+    details = {f"score_at_return_{round(100 * each)}": mean_score(played) for each, played in single.items()} | {
         "hindsight_score": float(hindsight_scores(test).mean()),
         "budget_spent": float((main.cost / main.budget).mean()),
-        "days_over_target_cpa": float((main.cost > main.target_cpa * main.conversions).float().mean()),
+        "days_over_target_cpa": over_target(main),
     }
+    if isinstance(test, ReplayedDays) and not test.auctions.isnan().any():
+        bids = {f"{name}_": torch.cat(accounts.multipliers, 1) for name, accounts in rivals.items()}
+        details |= {
+            f"{name}clicks": float(test.clicks(each).mean()) for name, each in {"": main.actions, **bids}.items()
+        }
     return Headline("score", True, mean_score(main), baselines, details)
 
 
-def replay(episodes: Episodes, policy: Policy) -> Tensor:
+def bids_offline(episodes: Episodes, policy: Policy) -> Tensor:
     """What `policy` would have bid after the logged states, at each step in which some episode is live."""
     actions = torch.zeros_like(episodes.actions)
     for step in episodes.live.any(0).nonzero().flatten().tolist():
@@ -71,9 +68,9 @@ def replay(episodes: Episodes, policy: Policy) -> Tensor:
     return actions
 
 
-def replay_planner(planner: Planner, episodes: Episodes, log: Episodes) -> Tensor:
-    """The planner's bids when it is asked for the return that each episode had."""
-    return replay(episodes, planner_policy(planner, returns(episodes, log)))
+def planner_offline(planner: Planner, episodes: Episodes, log: Episodes) -> Tensor:
+    """The planner's bids when it is asked for the outcome that each episode had."""
+    return bids_offline(episodes, imitation(planner, outcomes(episodes, log)))
 
 
 def action_error(episodes: Episodes, actions: Tensor) -> float:
@@ -83,35 +80,30 @@ def action_error(episodes: Episodes, actions: Tensor) -> float:
 def offline(planner: Planner, cloner: Policy, log: Episodes, test: Episodes) -> Headline:
     usual = log.actions[log.live].median()
     baselines = {
-        "behaviour_cloning": action_error(test, replay(test, cloner)),
+        "behaviour_cloning": action_error(test, bids_offline(test, cloner)),
         "previous_multiplier": action_error(test, torch.cat([usual.expand(len(test), 1), test.actions[:, :-1]], 1)),
         "median_multiplier": action_error(test, usual),
     }
     details = {"test_episodes": len(test), "test_bids": int(test.live.sum())}
-    return Headline("action_error", False, action_error(test, replay_planner(planner, test, log)), baselines, details)
-
-
-COLOURS = {0.1: "tab:red", 0.5: "tab:orange", 0.9: "tab:blue"}  # by requested return
+    return Headline("action_error", False, action_error(test, planner_offline(planner, test, log)), baselines, details)
 
 
 def closed_loop_picture(planner: Planner, cloner: Policy, days: Days) -> np.ndarray:
-    """The score should rise with the requested return, and a high one should make the budget last the day."""
-    played, cloned = play_returns(planner, days, list(COLOURS)), play(days, cloner)
+    """The critic's choice should score above the single plan, and make the budget last the day."""
+    played = {
+        "planner": play_planner(planner, days),
+        "one plan": play_one_plan(planner, days, planner.sampling.requested_return),
+        "behaviour cloning": play(days, cloner),
+    }
     drawn = figure(11, 3.4)
     scores, budget, bids = drawn.subplots(1, 3)
-    scores.plot(list(COLOURS), [mean_score(each) for each in played], "o-", color="black", label="planner")
-    scores.axhline(mean_score(cloned), color="grey", linestyle="--", label="behaviour cloning")
-    scores.axhline(logging_score(days), color="grey", linestyle=":", label="logging policies")
-    scores.set(title=f"Mean score on {len(days)} validation days", xlabel="requested return")
-    for (requested, colour), episodes in zip(COLOURS.items(), played, strict=True):
-        budget.plot(episodes.states[..., BUDGET_LEFT].mean(0), color=colour, label=f"return {requested}")
+    for (name, episodes), colour in zip(played.items(), ("tab:blue", "tab:orange", "grey"), strict=True):
+        scores.bar_label(scores.bar(name, mean_score(episodes), color=colour), fmt="%.4g")
+        budget.plot(episodes.states[..., BUDGET_LEFT].mean(0), color=colour)
         bids.plot(episodes.actions[0], color=colour)
-    budget.plot(cloned.states[..., BUDGET_LEFT].mean(0), "--", color="grey", label="behaviour cloning")
-    bids.plot(cloned.actions[0], "--", color="grey")
+    scores.set(title=f"Mean score on {len(days)} validation days")
     budget.set(title="Mean share of the budget left", xlabel="step")
     bids.set(title="Multiplier on the first day", xlabel="step")
-    scores.legend()
-    budget.legend()
     return pixels(drawn)
 
 

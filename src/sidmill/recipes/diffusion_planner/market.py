@@ -1,20 +1,94 @@
-"""A second-price ad market like AuctionNet's, played for many days at once, and the fixed policies that bid in it.
+"""Days of second-price auctions, played in closed loop and many at once, and a simulated market that gives such days.
 
-An impression has a value, its chance of converting, and a price, the least bid that wins it. Within a step the two
-are jointly log-normal. A step has thousands of impressions, so its wins and cost are taken at their expectations,
-which have a closed form. Conversions are drawn. The other bidders are in the prices, and do not react.
+An impression has a value, its chance of converting, and a price, the least bid that wins it. A bid is the step's
+multiplier times the value. The other bidders are in the prices, and do not react.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.special import ndtr
 
-from sidmill.recipes.diffusion_planner.episodes import BUDGET_LEFT, STATE, Batch, Episodes, Policy
+from sidmill.recipes.diffusion_planner.episodes import STATE, Batch, Episodes, Policy, score
 from sidmill.recipes.diffusion_planner.params import STEPS
+
+
+@dataclass(frozen=True)
+class Days(Batch, ABC):
+    """All that a bidder cannot change. Every policy that plays a day meets the same market and random draws."""
+
+    usual_traffic: ClassVar[Tensor]  # each step's share of an average day
+
+    budget: Tensor
+    target_cpa: Tensor
+    usual_multiplier: Tensor  # where the policies that learn nothing start from
+
+    @abstractmethod
+    def offer(self, step: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Each day's number of impressions in this step, and their mean value and price."""
+
+    @abstractmethod
+    def buy(self, step: int, multiplier: Tensor, left: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The win rate, the cost, the value won, and whether the budget lasted. All six are (days, bidders)."""
+
+    def converted(self, value: Tensor) -> Tensor:
+        """The conversions so far, for the summed value won so far."""
+        return value
+
+
+class Accounts:
+    """What some bidders, each alone in the market, have spent and won on each day. Tensors are (days, bidders)."""
+
+    def __init__(self, days: Days, bidders: int) -> None:
+        self.days, self.left = days, days.budget[:, None].expand(-1, bidders)
+        self.value = self.conversions = torch.zeros_like(self.left)
+        self.live = torch.ones_like(self.left, dtype=torch.bool)
+        self.multipliers: list[Tensor] = []
+
+    @property
+    def cost(self) -> Tensor:
+        return self.days.budget[:, None] - self.left
+
+    def bid(self, multiplier: Tensor) -> tuple[Tensor, Tensor]:
+        """Play the next step. Returns its win rate and the value won."""
+        multiplier = multiplier.clamp_min(0) * self.live
+        wins, cost, value, lasted = self.days.buy(len(self.multipliers), multiplier, self.left)
+        self.multipliers.append(multiplier)
+        self.left, self.live, self.value = (self.left - cost).clamp_min(0), self.live & lasted, self.value + value
+        self.conversions = self.days.converted(self.value)
+        return wins, value
+
+    def scores(self) -> Tensor:
+        return score(self.conversions, self.cost, self.days.target_cpa[:, None])
+
+
+def play(days: Days, policy: Policy) -> Episodes:
+    """Closed loop: the policy sees the states so far, and bids until the day or the budget ends."""
+    count, accounts = len(days), Accounts(days, 1)
+    states, live = torch.zeros(count, STEPS, len(STATE)), torch.zeros(count, STEPS, dtype=torch.bool)
+    traffic, rewards = torch.zeros(2, count, STEPS)
+    past = torch.zeros(STEPS, 5, count)  # each step's mean bid, price, value, conversion rate and win rate
+    for step in range(STEPS):
+        traffic[:, step], value, price = days.offer(step)
+        since, left, before = max(0, step - 3), accounts.left[:, 0] / days.budget, accounts.conversions
+        mean, recent = past[:step].sum(0) / max(1, step), past[since:step].sum(0) / max(1, step - since)
+        now = [torch.full((count,), 1 - step / STEPS), left, mean[0], recent[0], *mean[1:], *recent[1:]]
+        now += [value, traffic[:, step], traffic[:, since:step].sum(1), traffic[:, :step].sum(1)]
+        states[:, step], live[:, step] = torch.stack(now, 1), accounts.live[:, 0]
+
+        wins, won = accounts.bid(policy(states[:, : step + 1], days.budget, days.target_cpa)[:, None])
+        rewards[:, step], rate = won[:, 0], (accounts.conversions - before)[:, 0] / traffic[:, step]
+        past[step] = torch.stack([accounts.multipliers[step][:, 0] * value, price, value, rate, wins[:, 0]])
+    totals = (each[:, 0] for each in (accounts.cost, accounts.conversions, accounts.value))
+    actions, length = torch.cat(accounts.multipliers, 1), torch.full((count,), STEPS)
+    return Episodes(states, actions, rewards, live, length, days.budget, days.target_cpa, *totals)
+
+
+# The simulated market, which is like AuctionNet's.
 
 VALUE_SPREAD, PRICE_SPREAD, CORRELATION = 0.5, 0.3, 0.45  # of the logarithms, among a step's impressions
 CATEGORIES = 6
@@ -24,36 +98,48 @@ _HOURS = (torch.arange(STEPS) + 0.5) * 24 / STEPS
 _DAILY_CURVE = 0.1 + sum(
     size * torch.exp(-(((_HOURS - hour) / 3) ** 2)) for hour, size in ((-2, 0.6), (10, 1), (20, 0.8))
 )
-USUAL_TRAFFIC = _DAILY_CURVE / torch.as_tensor(_DAILY_CURVE).sum()  # each step's share of an average day
 
 
 @dataclass(frozen=True)
-class Days(Batch):
-    """All that a bidder cannot change. Every policy that plays a day meets the same market and random draws."""
+class SimulatedDays(Days):
+    """Within a step, value and price are jointly log-normal.
 
-    budget: Tensor
-    target_cpa: Tensor
+    A step has thousands of impressions, so its wins and cost are taken at their expectations, which have a closed form.
+    Conversions are drawn.
+    """
+
+    usual_traffic = _DAILY_CURVE / torch.as_tensor(_DAILY_CURVE).sum()
+
     traffic: Tensor  # (days, 48), as are the mean value and price of an impression
     value: Tensor
     price: Tensor
     arrivals: Tensor  # a Poisson process: the summed value won at which each conversion comes
 
-    def repeated(self, times: int) -> "Days":
-        """Each day `times` times in a row, to play with as many policies. The copies share their row of arrivals."""
-        names = ("budget", "target_cpa", "traffic", "value", "price")
-        return replace(self, **{name: getattr(self, name).repeat_interleave(times, 0) for name in names})
+    def offer(self, step: int) -> tuple[Tensor, Tensor, Tensor]:
+        return self.traffic[:, step], self.value[:, step], self.price[:, step]
+
+    def buy(self, step: int, multiplier: Tensor, left: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        traffic, value, price = (each[:, None] for each in self.offer(step))
+        wins, cost, won = auction(multiplier, value, price)
+        reached = (left / (traffic * cost).clamp_min(1e-9)).clamp_max(1)  # the share of the step that the budget lasts
+        return reached * wins, left.minimum(traffic * cost), reached * traffic * won, traffic * cost < left
+
+    def converted(self, value: Tensor) -> Tensor:
+        return torch.searchsorted(self.arrivals, value.contiguous()).float()
 
 
-def draw_days(count: int) -> Days:
+def draw_days(count: int) -> SimulatedDays:
     def varied(level: float, drifting: float, sudden: float) -> Tensor:
         return torch.exp(level * torch.randn(count, 1) + drifting * drift(count) + sudden * torch.randn(count, STEPS))
 
     turn = 2 * math.pi * _HOURS / 24
     best_time = 2 * math.pi * torch.randint(CATEGORIES, (count, 1)) / CATEGORIES  # when a category's users convert
-    return Days(
-        budget=750 * (5000 / 750) ** torch.rand(count),
-        target_cpa=6 + 6 * torch.rand(count),
-        traffic=(500_000 * USUAL_TRAFFIC * varied(0.15, 0.15, 0.15)).round(),
+    budget, target_cpa = 750 * (5000 / 750) ** torch.rand(count), 6 + 6 * torch.rand(count)
+    return SimulatedDays(
+        budget,
+        target_cpa,
+        usual_multiplier=target_cpa,
+        traffic=(500_000 * SimulatedDays.usual_traffic * varied(0.15, 0.15, 0.15)).round(),
         value=0.0045 * torch.exp(0.45 * torch.cos(turn - best_time)) * varied(0.15, 0.1, 0.01),
         price=0.1 * torch.exp(0.25 * torch.sin(turn + 0.5)) * varied(0.1, 0.08, 0.04),
         arrivals=torch.empty(count, MAX_CONVERSIONS).exponential_().cumsum(1),
@@ -79,93 +165,3 @@ def auction(multiplier: Tensor, value: Tensor, price: Tensor) -> tuple[Tensor, T
         price * ndtr((lead + shared - PRICE_SPREAD**2) / spread),
         value * ndtr((lead + VALUE_SPREAD**2 - shared) / spread),
     )
-
-
-def play(days: Days, policy: Policy) -> Episodes:
-    """Closed loop: the policy sees the states so far, and bids until the day or the budget ends."""
-    count = len(days)
-    states, actions = torch.zeros(count, STEPS, len(STATE)), torch.zeros(count, STEPS)
-    live = torch.zeros(count, STEPS, dtype=torch.bool)
-    past = torch.zeros(STEPS, 5, count)  # each step's mean bid, price, value, conversion rate and win rate
-    left, expected, conversions = days.budget, torch.zeros(count), torch.zeros(count)
-    for step in range(STEPS):
-        traffic, value, price = days.traffic[:, step], days.value[:, step], days.price[:, step]
-        since = max(0, step - 3)
-        mean, recent = past[:step].sum(0) / max(1, step), past[since:step].sum(0) / max(1, step - since)
-        now = [torch.full((count,), 1 - step / STEPS), left / days.budget, mean[0], recent[0], *mean[1:], *recent[1:]]
-        now += [value, traffic, days.traffic[:, since:step].sum(1), days.traffic[:, :step].sum(1)]
-        states[:, step] = torch.stack(now, 1)
-
-        live[:, step] = left > 0
-        actions[:, step] = policy(states[:, : step + 1], days.budget, days.target_cpa).clamp_min(0) * live[:, step]
-        wins, cost, won = auction(actions[:, step], value, price)
-        reached = (left / (traffic * cost).clamp_min(1e-9)).clamp_max(1)  # the share of the step that the budget lasts
-        left = (left - traffic * cost).clamp_min(0)
-        expected = expected + reached * traffic * won
-        before = conversions
-        conversions = torch.searchsorted(days.arrivals, expected.view(len(days.arrivals), -1)).flatten().float()
-        rate = (conversions - before) / traffic
-        past[step] = torch.stack([actions[:, step] * value, price, value, rate, reached * wins])
-    length, spent = torch.full((count,), STEPS), days.budget - left
-    return Episodes(states, actions, live, length, days.budget, days.target_cpa, spent, conversions, expected)
-
-
-# Policies that learn nothing: those that write the generated log, and the tuned baselines.
-
-USUAL_CPA = 9.0
-_EVEN_SPEND = USUAL_TRAFFIC.cumsum(0) - USUAL_TRAFFIC  # the budget's share spent before each step, at an even pace
-
-
-def pacer(settings: Tensor) -> Policy:
-    """A PID controller of the log multiplier, on how far spending lags behind the usual traffic.
-
-    `settings` has five columns, and one row or one for each episode: the first multiplier, the power to which it
-    follows the target CPA, and the three gains. With no gains, it is a fixed multiplier.
-    """
-    start, follows, proportional, integral, derivative = settings.T
-
-    def policy(states: Tensor, budget: Tensor, target_cpa: Tensor) -> Tensor:
-        lag = _EVEN_SPEND[: states.shape[1]] - (1 - states[..., BUDGET_LEFT])
-        change = lag[:, -1] - lag[:, max(0, lag.shape[1] - 2)]
-        push = proportional * lag[:, -1] + integral * lag.sum(1) + derivative * change
-        return start * (target_cpa / USUAL_CPA) ** follows * push.clamp(-1.5, 1.5).exp()
-
-    return policy
-
-
-def logging_policies(count: int) -> Policy:
-    """A bidder of random skill for each episode: a third never look at their spending, and most are noisy."""
-    start = USUAL_CPA * torch.exp(0.3 * torch.randn(count))
-    gains = torch.tensor([3.0, 0.2, 3.0]) * torch.rand(count, 3) * (torch.rand(count, 1) > 1 / 3)
-    steady = pacer(torch.column_stack([start, torch.ones(count), gains]))
-    jitter = torch.exp(torch.rand(count, 1) * (0.3 * drift(count) + 0.1 * torch.randn(count, STEPS)))
-    return lambda states, budget, target_cpa: steady(states, budget, target_cpa) * jitter[:, states.shape[1] - 1]
-
-
-def best_fixed(days: Days) -> Tensor:
-    return _best(days, torch.linspace(4, 16, 49).tolist(), (0, 0.5, 1), (0,), (0,), (0,))
-
-
-def best_pacer(days: Days) -> Tensor:
-    return _best(days, (7, 8, 9, 10), (0, 0.5), (0.25, 0.5, 1, 2, 4), (0, 0.03, 0.1), (0, 2, 4, 8))
-
-
-def hindsight_scores(days: Days) -> Tensor:
-    """Each day's score with the fixed multiplier that was best for that very day, which no bidder can know."""
-    return _scores(days, _grid(torch.logspace(0.4, 1.5, 128).tolist(), (0,), (0,), (0,), (0,))).amax(1)
-
-
-def _best(days: Days, *choices: Sequence[float]) -> Tensor:
-    grid = _grid(*choices)
-    return grid[_scores(days, grid).mean(0).argmax(), None]
-
-
-def _grid(*choices: Sequence[float]) -> Tensor:
-    return torch.cartesian_prod(*(torch.tensor(values, dtype=torch.float32) for values in choices))
-
-
-def _scores(days: Days, grid: Tensor) -> Tensor:
-    """(days, settings), played a few days at a time to bound the memory."""
-    parts = (days[start : start + 8] for start in range(0, len(days), 8))
-    scores = [play(part.repeated(len(grid)), pacer(grid.repeat(len(part), 1))).scores() for part in parts]
-    return torch.cat(scores).view(len(days), len(grid))

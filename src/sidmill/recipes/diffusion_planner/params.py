@@ -15,11 +15,19 @@ Multiple = Annotated[int, Field(ge=1, le=16)]
 
 
 class DataParams(Section):
-    path: str | None = None  # a bidding log; the simulator writes one if unset
+    path: str | None = None  # a log of bidding or of auctions; the simulated market if unset
     encoding: Encoding = "utf-8"
     episodes: int = Field(default=2000, ge=1, le=MAX_EPISODES)  # in the generated log
     validation: int = Field(default=128, ge=1, le=2000)  # fresh days, or at most this many of a log's episodes
     test: int = Field(default=256, ge=1, le=2000)
+    step_auctions: int = Field(default=20, ge=1, le=1000)  # of a log of auctions, in each step of a day
+    budget_shares: tuple[Share, Share] = (1 / 32, 1 / 2)  # the least and the most, of the cost of all a day's auctions
+
+    @model_validator(mode="after")
+    def _shares_rise(self) -> Self:
+        if not 0 < self.budget_shares[0] <= self.budget_shares[1]:
+            raise ValueError("budget_shares must be the least share, above 0, and then the most, such as [0.05, 0.5].")
+        return self
 
 
 class ModelParams(Section):
@@ -42,8 +50,9 @@ class ModelParams(Section):
 class PlanParams(Section):
     requested_return: Share = 0.9  # in closed loop
     guidance: float = Field(default=1.2, ge=0, le=10)
-    passes: int = Field(default=4, ge=1)  # the noise steps that sampling visits
-    temperature: Share = 0.0  # the standard deviation of the noise that a plan starts from
+    passes: int = Field(default=2, ge=1)  # the noise steps that sampling visits
+    temperature: float = Field(default=2.0, ge=0, le=10)  # the standard deviation of the noise that a plan starts from
+    candidates: int = Field(default=8, ge=1, le=256)  # the plans among which the critic chooses
 
 
 class PlannerParams(RunParams):
@@ -51,15 +60,14 @@ class PlannerParams(RunParams):
     model: ModelParams = ModelParams()
     plan: PlanParams = PlanParams()
     train: TrainParams = TrainParams(
-        steps=6000,
-        batch_size=64,
-        accumulate=2,
+        steps=1600,
+        batch_size=128,
         optimizer="adam",
         lr=3e-3,
         schedule="cosine",
         warmup_steps=50,
-        eval_every_steps=1000,
-        ema=EmaParams(decay=0.995, start=2000, every=10),
+        eval_every_steps=800,
+        ema=EmaParams(decay=0.99, start=200),
     )
 
     @model_validator(mode="after")
@@ -81,5 +89,13 @@ FULL: dict[str, Any] = {
         "weighted_loss": False,
     },
     "plan": {"passes": 20, "temperature": 0.5},
-    "train": {"steps": 1_000_000, "batch_size": 32, "lr": 2e-4, "schedule": "constant", "eval_every_steps": 10_000},
+    "train": {
+        "steps": 1_000_000,
+        "batch_size": 32,
+        "accumulate": 2,
+        "lr": 2e-4,
+        "schedule": "constant",
+        "eval_every_steps": 10_000,
+        "ema": {"decay": 0.995, "start": 2000, "every": 10},
+    },
 }

@@ -11,25 +11,29 @@ from torch.nn import functional
 from sidmill.engine import Headline, Progress, Watch
 from sidmill.errors import InputError
 from sidmill.recipes.arrays import given
-from sidmill.recipes.built_in import BuiltIn, Predictor, Tensors
+from sidmill.recipes.built_in import BuiltIn, Predictor, Tensors, restored
 from sidmill.recipes.diffusion_planner import evaluation
 from sidmill.recipes.diffusion_planner.data import split
-from sidmill.recipes.diffusion_planner.episodes import STATE, Episodes, returns
-from sidmill.recipes.diffusion_planner.market import Days, play
+from sidmill.recipes.diffusion_planner.diffusion import mlp
+from sidmill.recipes.diffusion_planner.episodes import STATE, Episodes, outcomes
+from sidmill.recipes.diffusion_planner.market import SimulatedDays, play
 from sidmill.recipes.diffusion_planner.params import FULL, STEPS, PlannerParams
-from sidmill.recipes.diffusion_planner.planner import Planner, Windows, mlp
+from sidmill.recipes.diffusion_planner.planner import Planner, Windows
+from sidmill.recipes.diffusion_planner.replay import ReplayedDays
 
 
 class DiffusionPlanner(BuiltIn):
     Params = PlannerParams
     presets: ClassVar = {"small": {}, "full": FULL}
+    format_1_params: ClassVar = {"plan": {"candidates": 1}}
 
     def __init__(self, params: PlannerParams, prepared: Tensors) -> None:
         super().__init__(params, prepared)
-        held_out: Any = Episodes if params.data.path else Days
+        self.offline = "test.states" in prepared  # a bidding log has no market to play in
+        held_out: Any = Episodes if self.offline else ReplayedDays if params.data.path else SimulatedDays
         self.log = Episodes.of(prepared, "train.")
         self.validation, self.test = held_out.of(prepared, "validation."), held_out.of(prepared, "test.")
-        self.watch = {"best-error": Watch("action_error")} if params.data.path else {"best-score": Watch("score", True)}
+        self.watch = {"best-error": Watch("action_error")} if self.offline else {"best-score": Watch("score", True)}
         self.planner = Planner(params.model, params.plan)
         self.planner.fit_scales(self.log)
         self.cloner = mlp(self.planner.context_size, 4 * params.model.width, 1)
@@ -40,35 +44,35 @@ class DiffusionPlanner(BuiltIn):
         return train.named("train.") | validation.named("validation.") | test.named("test.")
 
     def data(self) -> Windows:
-        return Windows(self.log, returns(self.log, self.log), self.planner)
+        return Windows(self.log, outcomes(self.log, self.log), self.planner)
 
-    def step(self, batch: Tensors, progress: Progress) -> dict[str, Tensor]:
+    def step(self, batch: dict[str, Any], progress: Progress) -> dict[str, Tensor]:
         window, campaign = batch["window"], batch["campaign"]
-        noise = self.planner.noise_loss(window, campaign, batch["return"])
+        noise = self.planner.noise_loss(window, campaign, batch["wanted"])
         action = functional.mse_loss(self.planner.action(window), batch["action"])
-        # The baseline shares no weight with the planner, so its loss leaves the planner's gradients as they are.
+        # The critic and the baseline have weights of their own, so they leave the other gradients as they are.
         cloned = self.cloner(self.planner.context(window, campaign))[:, 0].float()
-        cloning = functional.mse_loss(cloned, batch["action"])
-        return {"loss": (noise + action) / 2 + cloning, "noise": noise, "action": action, "cloning": cloning}
+        others = self.planner.critic.losses(batch["day"]) | {"cloning": functional.mse_loss(cloned, batch["action"])}
+        return {"loss": sum(others.values(), (noise + action) / 2), "noise": noise, "action": action, **others}
 
     def evaluate(self, progress: Progress) -> dict[str, float]:
         held_out, cloner = self.validation, self._cloning
-        if self.params.data.path:
-            bids = {"action_error": evaluation.replay_planner(self.planner, held_out, self.log)}
-            bids["cloning_error"] = evaluation.replay(held_out, cloner)
+        if self.offline:
+            bids = {"action_error": evaluation.planner_offline(self.planner, held_out, self.log)}
+            bids["cloning_error"] = evaluation.bids_offline(held_out, cloner)
             return {name: evaluation.action_error(held_out, actions) for name, actions in bids.items()}
-        (played,) = evaluation.play_returns(self.planner, held_out, [self.params.plan.requested_return])
+        played = evaluation.play_planner(self.planner, held_out)
         return {"score": evaluation.mean_score(played), "cloning_score": evaluation.mean_score(play(held_out, cloner))}
 
     def pictures(self, progress: Progress) -> dict[str, np.ndarray]:
-        if self.params.data.path:
+        if self.offline:
             shown = self.validation[:3]
-            bids = evaluation.replay_planner(self.planner, shown, self.log)
+            bids = evaluation.planner_offline(self.planner, shown, self.log)
             return {"bidding": evaluation.offline_picture(shown, bids)}
-        return {"bidding": evaluation.closed_loop_picture(self.planner, self._cloning, self.validation[:32])}
+        return {"bidding": evaluation.closed_loop_picture(self.planner, self._cloning, self.validation[:16])}
 
     def headline(self) -> Headline:
-        if self.params.data.path:
+        if self.offline:
             return evaluation.offline(self.planner, self._cloning, self.log, self.test)
         return evaluation.closed_loop(self.planner, self._cloning, self.validation, self.test)
 
@@ -88,8 +92,7 @@ class DiffusionPlanner(BuiltIn):
 
     @classmethod
     def predictor(cls, params: PlannerParams, weights: Tensors) -> Predictor:
-        planner, prefix = Planner(params.model, params.plan).eval(), "planner."
-        planner.load_state_dict({key.removeprefix(prefix): weights[key] for key in weights if key.startswith(prefix)})
+        planner = restored(Planner(params.model, params.plan), weights, "planner.")
 
         @torch.no_grad()
         def predict(inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
