@@ -71,14 +71,29 @@ def audit(
 @commands.command()
 def export(
     release: ReleasePath,
-    name: Annotated[str, typer.Option("--format", metavar="NAME", help="lcrec, grid, openonerec, csv or hf-tokens.")],
-    out: Annotated[Path, typer.Option(metavar="PATH", help="The file to write, or for lcrec the folder.")],
+    name: Annotated[
+        str, typer.Option("--format", metavar="NAME", help="lcrec, grid, openonerec, csv, hf-tokens, sft or ngrams.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="PATH", help="The file to write, or for lcrec and sft the folder.")],
+    interactions: Annotated[
+        str | None, typer.Option(metavar="FILE", help="lcrec, sft: the log. By default, the release's own.")
+    ] = None,
+    since: Annotated[
+        Path | None, typer.Option(metavar="RELEASE", help="sft: only what a model of that release must learn again.")
+    ] = None,
+    history: Annotated[int | None, typer.Option(metavar="N", help="sft: the most items in a prompt (20).")] = None,
+    rows: Annotated[
+        int | None, typer.Option(metavar="N", help="ngrams: the most rows for each length of prefix (1048576).")
+    ] = None,
+    params: ParamsFile = None,
+    settings: Settings = None,
 ) -> None:
-    """Write a release's IDs in another tool's format."""
-    from sidmill.formats import export as formats
-    from sidmill.release.release import load
+    """Write a release for another tool, a language model or a ranking model."""
+    from sidmill.commands.export import export_values
+    from sidmill.params import gather, source_name
 
-    for path in formats.export(load(release), name, out):
+    values, source = gather(params, settings or ()), source_name(params, settings)
+    for path in export_values(release, name, out, interactions, since, history, rows, values, source):
         typer.echo(f"Wrote {path}.", err=True)
 
 

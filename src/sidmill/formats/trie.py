@@ -21,6 +21,17 @@ def vocabulary(release: Release) -> list[list[str]]:
     return [[f"<{letter}_{code}>" for code in range(size)] for letter, size in zip(LETTERS, sizes, strict=False)]
 
 
+def token_numbers(release: Release, tokenizer: Any) -> list[np.ndarray]:
+    """For each level, the numbers that `tokenizer` has for its codes."""
+    known, levels = tokenizer.get_vocab(), vocabulary(release)
+    if missing := [token for level in levels for token in level if token not in known]:
+        raise InputError(
+            f"The tokenizer lacks {len(missing):,} of the tokens of release {release.name}, such as {missing[0]}. "
+            "Add them with sidmill.lm.add_tokens."
+        )
+    return [np.array([known[token] for token in level]) for level in levels]
+
+
 class Trie:
     """A `prefix_allowed_tokens_fn` under which a model generates nothing but IDs of `release`.
 
@@ -34,16 +45,10 @@ class Trie:
 
     def __init__(self, release: Release | str | Path, tokenizer: Any) -> None:
         self._release = release if isinstance(release, Release) else load(release)
-        known, levels = tokenizer.get_vocab(), vocabulary(self._release)
-        if missing := [token for level in levels for token in level if token not in known]:
-            raise InputError(
-                f"The tokenizer lacks {len(missing):,} of the tokens of release {self._release.name}, such as "
-                f'{missing[0]}. Give tokenizer.add_tokens the list from "sidmill export --format hf-tokens".'
-            )
-        self.levels = len(levels)
-        self._numbers = [np.array([known[token] for token in level]) for level in levels]
+        self._numbers = token_numbers(self._release, tokenizer)
+        self.levels = len(self._numbers)
         self._meanings = {
-            known[token]: (depth, code) for depth, level in enumerate(levels) for code, token in enumerate(level)
+            int(token): (depth, code) for depth, level in enumerate(self._numbers) for code, token in enumerate(level)
         }
         self._tree = Tree(self._release.ids)
         self._after = lru_cache(REMEMBERED_PREFIXES)(self._following)
