@@ -27,6 +27,7 @@ class BuiltIn(Recipe):
 
     extra_modules: ClassVar[tuple[str, ...]] = ("matplotlib",)  # what training imports from the recipe's extra
     format_1_params: ClassVar[Mapping[str, Any]] = {}  # later params, with the values that a format 1 model implies
+    later_tensors: ClassVar[tuple[str, ...]] = ()  # the modules and tensors that a format 1 model lacks
 
     def __init__(self, params: Any, prepared: Tensors) -> None:
         """Build the modules, for the tensors that `prepare` gave."""

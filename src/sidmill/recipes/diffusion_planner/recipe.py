@@ -26,6 +26,7 @@ class DiffusionPlanner(BuiltIn):
     Params = PlannerParams
     presets: ClassVar = {"small": {}, "full": FULL}
     format_1_params: ClassVar = {"plan": {"candidates": 1}}
+    later_tensors = ("planner.critic", "planner.constraint", "planner.change_scale")
 
     def __init__(self, params: PlannerParams, prepared: Tensors) -> None:
         super().__init__(params, prepared)

@@ -44,6 +44,7 @@ class Trajectory(BuiltIn):
     Params = TrajectoryParams
     presets: ClassVar = {"small": {}, "full": FULL}
     format_1_params: ClassVar = {"model": {"futures": 0}}
+    later_tensors = ("network.futures", "network.lanes")
     watch = {"best-error": Watch("error")}  # noqa: RUF012
 
     @classmethod
