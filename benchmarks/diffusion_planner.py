@@ -38,7 +38,8 @@ ROWS = {
     "hindsight_score": "each day's best multiplier, in hindsight",
 }
 OTHERS = (
-    *("budget_spent", "days_over_target_cpa", "over_if_asked_to_keep", "over_if_asked_to_exceed"),
+    *("budget_spent", "days_over_target_cpa", "pid_pacer_days_over_target_cpa"),
+    *("over_if_asked_to_keep", "over_if_asked_to_exceed"),
     *("clicks", "pid_pacer_clicks", "fixed_multiplier_clicks", "cpu_seconds"),
 )
 
@@ -58,8 +59,8 @@ def ablations(out: Path, values: dict[str, Any]) -> dict[str, float]:
 
     return {
         "critic_alone": mean_score(play(days, critic_alone)),
-        "over_if_asked_to_keep": over_target(play_one_plan(planner, days, 0.9, 1)),
-        "over_if_asked_to_exceed": over_target(play_one_plan(planner, days, 0.9, 0)),
+        "over_if_asked_to_keep": over_target(play_one_plan(planner, days, 0.9, 1), days),
+        "over_if_asked_to_exceed": over_target(play_one_plan(planner, days, 0.9, 0), days),
     }
 
 

@@ -4,4 +4,4 @@ seed: 0
 preset: small  # or full, the paper's size
 
 data:
-  path: null  # a bidding log as CSV; null is the auction simulator
+  path: null  # a log of auctions or of bidding; null is the simulated market

@@ -97,10 +97,10 @@ def test_the_usual_multiplier_just_meets_the_tighter_of_budget_and_target(tmp_pa
     assert (cost / days.budget).maximum(cpa / days.target_cpa).tolist() == pytest.approx([1] * 20, abs=0.02)
 
 
-def test_a_log_with_no_clicks_is_played_in_closed_loop(tmp_path):
+def test_a_log_with_no_clicks_and_a_column_called_state_is_played_in_closed_loop(tmp_path):
     data = drawn(tmp_path, validation=2, test=2)
-    rows = [line.split()[1:] for line in (tmp_path / "log.txt").read_text().splitlines()]
-    (tmp_path / "log.txt").write_text(lines([("price", "pctr"), *rows], ","))
+    rows = [(*line.split()[1:], "Ohio") for line in (tmp_path / "log.txt").read_text().splitlines()]
+    (tmp_path / "log.txt").write_text(lines([("price", "pctr", "state"), *rows], ","))
     values = TINY | {"data": data, "train": {"steps": 2}, "tracking": {"tensorboard": False}}
     metrics = train_recipe("diffusion_planner", tmp_path / "out", values)
     assert metrics["headline"]["metric"] == "score" and "clicks" not in metrics["details"]

@@ -211,7 +211,8 @@ def split(data: DataParams) -> tuple[Episodes, Batch, Batch]:
         return logged(draw_days(data.episodes)), validation, test
     path = Path(data.path).expanduser()
     table = open_log(path, data.encoding)
-    if not _column(table, "state", "realAllCost"):
+    priced = _column(table, *AUCTION["price"])  # then a "state" is more likely where the user lives
+    if not _column(table, "realAllCost") and (priced or not _column(table, "state")):
         early, *later = cut_into_days(torch.from_numpy(read_auctions(table)), data, path)
         return logged(early), later[0], later[1]
     episodes = Episodes(**{name: torch.tensor(array) for name, array in read_log(table).items()})

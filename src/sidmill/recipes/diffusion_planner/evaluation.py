@@ -34,8 +34,8 @@ def mean_score(played: Episodes | Accounts) -> float:
     return float(played.scores().mean())
 
 
-def over_target(episodes: Episodes) -> float:
-    return float((episodes.cost > episodes.target_cpa * episodes.conversions).float().mean())
+def over_target(played: Episodes | Accounts, days: Days) -> float:
+    return float((played.cost.flatten() > days.target_cpa * played.conversions.flatten()).float().mean())
 
 
 def closed_loop(planner: Planner, cloner: Policy, validation: Days, test: Days) -> Headline:
@@ -50,7 +50,8 @@ def closed_loop(planner: Planner, cloner: Policy, validation: Days, test: Days) 
     details = {f"score_at_return_{round(100 * each)}": mean_score(played) for each, played in single.items()} | {
         "hindsight_score": float(hindsight_scores(test).mean()),
         "budget_spent": float((main.cost / main.budget).mean()),
-        "days_over_target_cpa": over_target(main),
+        "days_over_target_cpa": over_target(main, test),
+        "pid_pacer_days_over_target_cpa": over_target(rivals["pid_pacer"], test),
     }
     if isinstance(test, ReplayedDays) and not test.auctions.isnan().any():
         bids = {f"{name}_": torch.cat(accounts.multipliers, 1) for name, accounts in rivals.items()}
