@@ -1,11 +1,17 @@
 # Each target does its own set-up. To use an environment that is already installed, give VENV=/its/path.
 PYTHON ?= python3
 VENV = .venv
+TORCH_BACKEND ?= auto
 
 python = "$(VENV)/bin/python"
 # A project made by `sidmill init` carries sidmill as a wheel, and a checkout as source.
 wheel = $(wildcard vendor/sidmill-*.whl)
 package = $(if $(wheel),$(wheel),--editable .)
+run_extras = pipeline,demo,serve
+# uv installs in a fraction of pip's time. It is told of pip's index, and pip takes over where uv fails.
+index = $(or $(PIP_INDEX_URL),$(shell $(python) -m pip config get global.index-url 2>/dev/null))
+uv_install = $(addprefix UV_DEFAULT_INDEX=,$(patsubst %,'%',$(index))) $(python) -m uv pip install --quiet --system-certs --constraint requirements.lock
+install = @echo "Installing $(1)"; $(uv_install) $(1) || $(python) -m pip install --quiet --constraint requirements.lock $(1)
 needs = $(if $(filter .venv,$(VENV)),.venv/installed-$(1))
 recipe = $(if $(RECIPE),--recipe "$$RECIPE")
 extra = $(filter $(notdir $(wildcard recipes/*)),$(RECIPE))
@@ -62,17 +68,25 @@ demo-retrain: $(call needs,run) ## Replay ten years of the demo catalog: frozen,
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("sidmill needs Python 3.11 or later. Name one, as in: make train PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 
-.venv/installed-run: requirements.lock $(or $(wheel),pyproject.toml) | .venv/bin/pip
+# uv gets the CPU build of torch where there is no GPU. A wheel that pip has on disk comes first.
+.venv/installed-torch: requirements.lock | .venv/bin/pip
+	$(python) -m pip install --quiet --constraint requirements.lock uv
+	@$(python) -m pip install --quiet --no-index --no-deps --no-compile --constraint requirements.lock torch 2>/dev/null || \
+		$(uv_install) --torch-backend $(TORCH_BACKEND) torch || echo "torch will come from the package index."
+	@touch $@
+
+.venv/installed-run: $(or $(wheel),pyproject.toml) .venv/installed-torch
 	$(if $(wheel),@$(python) -m pip install --quiet --force-reinstall --no-deps $(wheel))
-	$(python) -m pip install --quiet --constraint requirements.lock $(package)'[pipeline,demo,serve]'
+	$(call install,$(package)'[$(run_extras)]')
 	@touch $@
 
 .venv/installed-extra-%: .venv/installed-run
-	$(python) -m pip install --quiet --constraint requirements.lock $(package)'[$(subst _,-,$*)]'
+	$(call install,$(package)'[$(subst _,-,$*)]')
 	@touch $@
 
 # For work on sidmill itself. `sidmill init` leaves out this line and all below it.
 .PHONY: test lint bench lock
+dev_extras = team,ray,dense-descriptors,bench,dev
 
 test: $(call needs,dev) ## Run the tests, in two processes [ARGS="tests/engine -x -n 0"]
 	$(python) -m pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
@@ -89,6 +103,6 @@ bench: $(call needs,dev) ## Run the benchmarks [ARGS=...]
 lock: $(call needs,dev) ## Write the installed versions to requirements.lock
 	$(python) -m pip list --format freeze --exclude sidmill --exclude pip --exclude uv | sed 's/+.*//' > requirements.lock
 
-.venv/installed-dev: requirements.lock pyproject.toml | .venv/bin/pip
-	$(python) -m pip install --quiet --constraint requirements.lock --editable '.[pipeline,demo,serve,team,ray,dense-descriptors,bench,dev]'
+.venv/installed-dev: pyproject.toml .venv/installed-torch
+	$(call install,--editable '.[$(run_extras),$(dev_extras)]')
 	@touch $@ .venv/installed-run

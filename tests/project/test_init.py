@@ -43,7 +43,7 @@ def test_a_project_from_a_wheel_trains_after_the_wheel_and_its_environment_are_g
     assert (project / "data/release/index.json").read_bytes() == (trained / "data/release/index.json").read_bytes()
     assert all("vendor" in stage.get("do", stage)["deps"] for stage in project.read("dvc.yaml")["stages"].values())
 
-    installs = [line for line in project.run("env", "make", "--dry-run", "train").splitlines() if "pip install" in line]
+    installs = [line for line in project.run("env", "make", "--dry-run", "train").splitlines() if "[pipeline" in line]
     assert installs
     assert all(f"vendor/{wheel.name}" in line for line in installs)
 
