@@ -17,10 +17,14 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 def train(recipe: str = "semantic_ids") -> None:
     """Run every stage that is out of date."""
     pipeline = project.open_pipeline(recipe)  # a fault in the params is reported before the server is waited for
-    with project.exclusive(), server():
-        from pipelines.train import train
+    with project.exclusive():
+        if pipeline.is_current():  # Prefect takes longer to start than this takes to find out
+            typer.echo("Every stage is up to date.")
+        else:
+            with server():
+                from pipelines.train import train
 
-        train(recipe)
+                train(recipe)
     typer.echo(f"\n{pipeline.summary()}")
     _advise_commit(recipe)
 
@@ -29,10 +33,14 @@ def train(recipe: str = "semantic_ids") -> None:
 def retrain(force: Annotated[bool, typer.Option("--force", help="Train even if nothing has changed.")] = False) -> None:
     """If the data changed: append or retrain, gate, promote, prune."""
     project.open_pipeline()
-    with project.exclusive(), server():
-        from pipelines.retrain import retrain
+    with project.exclusive():
+        if not force and (message := project.nothing_to_retrain()):
+            typer.echo(message)
+        else:
+            with server():
+                from pipelines.retrain import retrain
 
-        retrain(force)
+                retrain(force)
     _advise_commit()
 
 

@@ -1,5 +1,6 @@
 """Failures that a user can act on. The command line prints each as one line and exits with its status."""
 
+import gc
 import logging
 import os
 import re
@@ -47,6 +48,7 @@ def explained(error: BaseException) -> SidmillError | None:
 
 def run_command_line(commands: Callable[..., object], name: str) -> None:
     """Run a typer app, with sidmill's log on stderr."""
+    gc.set_threshold(20_000)  # at the default of 700, the collector slows the large imports
     log = logging.getLogger("sidmill")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)

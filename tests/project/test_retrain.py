@@ -34,7 +34,10 @@ def test_a_catalog_is_appended_to_refused_retrained_and_rolled_back(inside, pref
     first = project.agreed_champion()
     assert first.name == sidmill.load(project / "data/release").name
 
+    assert retrain.nothing_to_retrain() == f"The data has not changed. The champion stays {first.name}."
+
     catalog(405).slice(1).write_parquet(project / CATALOG)
+    assert retrain.nothing_to_retrain() is None
     project.set({"train.lr": 0.002})
     assert "stage 'train'" not in project.run("make", "retrain")
     second = project.agreed_champion()

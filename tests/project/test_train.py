@@ -195,9 +195,19 @@ def test_a_sweep_shares_the_prepared_data_and_ends_with_a_table_in_mlflow(projec
     assert project.aliased("best-loss").tags["sidmill.fingerprint"] == fingerprint(project)
 
 
+def test_with_nothing_to_do_no_prefect_server_is_asked_and_a_lost_mlflow_is_filled_again(project):
+    project.environment["PREFECT_API_URL"] = f"http://127.0.0.1:{free_port()}/api"
+    (project / "mlflow.db").unlink()
+    output = project.run("make", "train")
+    assert "Every stage is up to date." in output
+    assert "neighbour recall" in output
+    assert project.aliased("best-loss").tags["sidmill.fingerprint"] == fingerprint(project)
+
+
 def test_a_prefect_profile_is_followed_and_a_server_that_is_down_is_one_line(project, tmp_path):
     del project.environment["PREFECT_API_URL"], project.environment["PREFECT_PROFILES_PATH"]
     project.environment["PREFECT_HOME"], address = str(tmp_path), f"http://127.0.0.1:{free_port()}"
+    project.set({"train.epochs": 9})
     (tmp_path / "profiles.toml").write_text(f'active = "team"\n[profiles.team]\nPREFECT_API_URL = "{address}/api"\n')
     (line,) = project.run("pipelines", "train", status=1).splitlines()
     assert f"{address} does not answer" in line

@@ -11,7 +11,7 @@ from sidmill.errors import GateError, InputError, SidmillError, run_command_line
 from sidmill.project.champion import sync_champion
 from sidmill.project.guards import child_command, exclusive
 from sidmill.project.pipeline import BuiltInPipeline, Pipeline
-from sidmill.project.retrain import Outcome, Plan, gate, plan_retrain, promote
+from sidmill.project.retrain import Outcome, Plan, gate, nothing_to_retrain, plan_retrain, promote
 from sidmill.project.semantic_ids import SemanticIdsPipeline
 from sidmill.project.team import pull, push, source
 from sidmill.recipes.models import CLASSES
@@ -28,6 +28,7 @@ __all__ = [
     "child_command",
     "exclusive",
     "gate",
+    "nothing_to_retrain",
     "open_pipeline",
     "plan_retrain",
     "promote",

@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from pathlib import Path
@@ -54,6 +54,17 @@ def stages(files: list[Path]) -> dict[str, list[str]]:
         declared = [stage for file in files for stage in repo.stage.collect(str(file))]
         ordered = [stage for last in declared for stage in networkx.dfs_postorder_nodes(graph, last)]
         return {stage.addressing: sorted(each.addressing for each in graph[stage]) for stage in ordered}
+
+
+def is_current(files: list[Path], names: Container[str] | None = None) -> bool:
+    """Whether `dvc repro FILES` would do nothing for the stages `names`, or for any, and for all that they need."""
+    import networkx
+
+    with _repo() as repo, repo.lock:
+        declared = [stage for file in files for stage in repo.stage.collect(str(file))]
+        last = [stage for stage in declared if names is None or stage.addressing in names]
+        needed = {stage for each in last for stage in networkx.dfs_postorder_nodes(repo.index.graph, each)}
+        return not any(stage.changed() for stage in needed)
 
 
 def reproduce(stage: str, say: Callable[[str], object]) -> bool:

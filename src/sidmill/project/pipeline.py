@@ -51,6 +51,14 @@ class Pipeline(ABC):
         graph.add_inputs(layout.RAW)
         return graph.stages(self._graphs())
 
+    def is_current(self, *names: str) -> bool:
+        """Whether the stages `names`, or all of them, are up to date. If all are, MLflow is told of their outputs."""
+        self._link_inputs()
+        graph.add_inputs(layout.RAW)
+        if (current := graph.is_current(self._graphs(), names or None)) and not names:
+            self._publish()
+        return current
+
     def reproduce(self, stage: str, say: Callable[[str], object]) -> None:
         """Have DVC bring one of `stages()` up to date. Each line that the stage logs goes to `say`."""
         if not graph.reproduce(stage, say) and stage.rpartition(":")[2] == "prune":

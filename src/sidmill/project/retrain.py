@@ -14,7 +14,7 @@ from sidmill.evaluate.summary import counts_text
 from sidmill.ids.prefixes import collision_rate
 from sidmill.params import Params
 from sidmill.project import champion, layout, recommending, team
-from sidmill.project.semantic_ids import load_prepared
+from sidmill.project.semantic_ids import SemanticIdsPipeline, load_prepared
 from sidmill.release.diff import diff
 from sidmill.release.lineage import Lineage
 from sidmill.release.release import Release, load, table_of
@@ -83,14 +83,33 @@ class Plan:
     appended: Release | None  # the parent on today's data: the candidate, or what a trained one must match
 
 
+def _changes(params: Params, prepared: Prepared) -> tuple[set[str] | None, bool]:
+    """`changed` and `rolled_back`, for `decide`."""
+    if not (current := champion.champion()):
+        return None, False
+    changed = changed_since(current, prepared.items, prepared.inputs)
+    if params.recommend.keep and not recommending.has_recommender(current.name):
+        changed.add("recommender")
+    return changed, champion.was_withdrawn(current, prepared.inputs)
+
+
+def nothing_to_retrain() -> str | None:
+    """What the retrain flow would say, if it can be seen without running a stage that it has nothing to do."""
+    if not (champion.champion() and SemanticIdsPipeline().is_current("prepare")):
+        return None
+    params = layout.read_params()
+    action, reason = decide(*_changes(params, load_prepared(params)), None, params.retrain.max_drift, force=False)
+    if action != "keep":
+        return None
+    champion.sync_champion()
+    return gate(Plan(action, reason, params, {}, [], None)).message
+
+
 def plan_retrain(force: bool = False) -> Plan:
     """Decide from the output of the stage prepare."""
-    params, current = layout.read_params(), champion.champion()
-    prepared = load_prepared(params)
-    changed = changed_since(current, prepared.items, prepared.inputs) if current else None
-    if (recommends := params.recommend.keep) and current and not recommending.has_recommender(current.name):
-        changed = {*(changed or ()), "recommender"}
-    rolled_back = bool(current and champion.was_withdrawn(current, prepared.inputs))
+    params = layout.read_params()
+    prepared, recommends = load_prepared(params), params.recommend.keep
+    changed, rolled_back = _changes(params, prepared)
     action, reason = decide(changed, rolled_back, None, params.retrain.max_drift, force)
     parent = champion.previous_release(params) if action != "keep" else None
     appended, found = None, data_checks(params, prepared, parent) if parent else []
