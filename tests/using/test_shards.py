@@ -1,11 +1,15 @@
 """`sidmill embed` and `sidmill encode`."""
 
+import os
+from types import SimpleNamespace
+
 import numpy as np
 import polars as pl
 import pytest
 
 import sidmill
 from sidmill.catalog.embed import embed
+from sidmill.commands import shard
 from sidmill.commands.shard import embed_shards, encode_shards
 from sidmill.params import parse
 
@@ -24,7 +28,7 @@ def shards(tmp_path):
 
 @pytest.fixture
 def params(small_encoder):
-    return parse({"encoder.name": str(small_encoder)})
+    return parse({"encoder.name": str(small_encoder), "runtime.device": "cpu"})
 
 
 @pytest.fixture(scope="module")
@@ -49,17 +53,26 @@ def test_shards_get_the_vectors_and_codes_of_the_whole_catalog(shards, params, r
         assert joined(tmp_path / "codes").rows() == expected
 
 
-def test_ray_writes_the_bytes_of_one_process(shards, params, release, tmp_path):
+def test_ray_writes_the_bytes_of_one_process_and_keeps_a_gpus_process(shards, params, release, tmp_path, monkeypatch):
     pytest.importorskip("ray")
     from sidmill.engine.launchers.ray import cluster
 
-    on_ray = parse({"encoder.name": params.encoder.name, "runtime": {"launcher": "ray", "workers": 2}})
+    class Counted(SimpleNamespace):
+        def __call__(self, _):
+            return {"process": os.getpid(), "gpu": os.environ["CUDA_VISIBLE_DEVICES"]}
+
+    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 1}')  # Ray schedules by it, whether or not there is one
+    on_ray = parse({"encoder.name": params.encoder.name, "runtime": {"launcher": "ray", "workers": 2, "device": "cpu"}})
     with cluster(on_ray.runtime):
         for name, chosen in {"one": params, "ray": on_ray}.items():
             embed_shards(chosen, shards, tmp_path / name / "vectors")
             encode_shards(chosen, release, tmp_path / name / "vectors", tmp_path / name / "codes")
         with pytest.raises(sidmill.InputError, match="holds vectors already"):
             embed_shards(on_ray, tmp_path / "ray/vectors", tmp_path / "twice")
+        monkeypatch.setattr(shard, "_Job", Counted)
+        done = list(shard._on_ray(Counted(params=parse({"runtime.launcher": "ray"})), [{"n": "n"}] * 4))
+    assert [each["gpu"] for each in done] == ["0"] * 4
+    assert len({each["process"] for each in done}) == 1
     for file in (f"{kind}/{name}" for kind in ("vectors", "codes") for name in NAMES):
         assert (tmp_path / "ray" / file).read_bytes() == (tmp_path / "one" / file).read_bytes()
 

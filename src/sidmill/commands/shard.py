@@ -48,7 +48,7 @@ class _Job:
     release: Path | None  # None to embed
     model: Any  # what names the encoder or the release
 
-    def do(self, shard: Mapping[str, str]) -> dict[str, Any]:
+    def __call__(self, shard: Mapping[str, str]) -> dict[str, Any]:
         """Do one shard, unless its output is there already. A fault is returned, as Ray would bury its message."""
         source, target = Path(shard["source"]), Path(shard["target"])
         try:
@@ -98,7 +98,7 @@ def _run(job: _Job, source: Path, out: Path) -> int:
     runtime = job.params.runtime
     if runtime.launcher != "ray" and runtime.workers > 1:
         raise InputError("runtime.workers: one process uses every core here. For more, set runtime.launcher=ray.")
-    outcomes = _on_ray(job, shards) if runtime.launcher == "ray" else map(job.do, shards)
+    outcomes = _on_ray(job, shards) if runtime.launcher == "ray" else map(job, shards)
     level = log.level
     try:
         hidden = None if runtime.progress else True  # None hides it off a terminal
@@ -131,6 +131,8 @@ def _on_ray(job: _Job, shards: list[dict[str, str]]) -> Iterator[dict[str, Any]]
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
         logging.getLogger("ray.data").setLevel(logging.ERROR)
-        pool = ray.data.TaskPoolStrategy(size=runtime.workers)
+        # Actors, as Ray would start a process and load the encoder anew for each task that has a GPU.
+        pool = ray.data.ActorPoolStrategy(size=min(runtime.workers, len(shards)), max_tasks_in_flight_per_actor=1)
         rows = ray.data.from_items(shards, override_num_blocks=len(shards))
-        yield from rows.map(job.do, compute=pool, num_cpus=1, num_gpus=int(uses_gpus(runtime))).iter_rows()
+        needs = {"num_cpus": 1, "num_gpus": int(uses_gpus(runtime))}
+        yield from rows.map(_Job, fn_constructor_kwargs=vars(job), compute=pool, **needs).iter_rows()
