@@ -18,6 +18,7 @@ from transformers import BertTokenizer, LlamaConfig, LlamaModel
 from sidmill.catalog import embed as embedding
 from sidmill.catalog import encoder, vectors
 from sidmill.catalog.embed import embed, encoder_revision
+from sidmill.catalog.static import TokenVectors
 from sidmill.params.data import EncoderParams
 
 DRAW = random.Random(0)
@@ -95,11 +96,37 @@ def test_a_static_encoder_gives_its_own_vectors(folder, tmp_path):
     np.testing.assert_allclose(found, model.encode(TEXTS, normalize_embeddings=True), atol=1e-5)
 
 
-@pytest.mark.parametrize("precision", ["auto", "float32"])
-def test_a_vector_does_not_depend_on_the_other_texts(precision, folder):
-    params = EncoderParams(name=str(folder), precision=precision)
+def test_static_vectors_are_sums_of_the_models_tokens_each_computed_once(params, tmp_path, monkeypatch):
+    static = params.model_copy(update={"static": True, "precision": "float32"})
+    embed(["a"], static)
+    seen, outputs = [], TokenVectors._outputs
+    monkeypatch.setattr(TokenVectors, "_outputs", lambda self, tokens: seen.extend(tokens) or outputs(self, tokens))
+    whole = embed(TEXTS, params.model_copy(update={"precision": "float32"}), tmp_path)
+    assert not np.allclose(embed(TEXTS, static, tmp_path), whole, atol=0.01)  # they share no cache
+    a, b, c, ab, ba = embed(["a", "b", "c", "a b", "b a"], static)
+    assert len(seen) == len(set(seen)) == 25
+    np.testing.assert_allclose(ab, ba, atol=1e-6)
+    assert np.linalg.lstsq(np.c_[a, b], ab)[1] < 1e-9 < np.linalg.lstsq(np.c_[a, c], ab)[1]
+
+    model = SentenceTransformer(params.name, device="cpu")
+    outputs = [each.mean(0).numpy() for each in model.encode_document(["a", "b"], output_value="token_embeddings")]
+    assert np.linalg.lstsq(np.c_[a, b], outputs[0] - outputs[1])[1] < 1e-9  # the centre cancels
+
+
+def test_a_gpus_batches_hold_little_filler(params, monkeypatch):
+    monkeypatch.setattr(encoder, "CPU_BATCH_TOKENS", encoder.GPU_BATCH_TOKENS)
+    model, draw = encoder.Encoder(params, params.name, None, "cpu"), np.random.default_rng(0)
+    texts = ["a " * count for count in draw.lognormal(2.8, 0.4, 9_000).astype(int)]  # as many and long as the demo's
+    batches = [(len(rows), *features["input_ids"].shape) for rows, features in model._batches(texts)]
+    assert sum(size * count for _, size, count in batches) < 1.6 * sum(real * count for real, _, count in batches)
+
+
+@pytest.mark.parametrize("settings", [{}, {"precision": "float32"}, {"static": True}])
+def test_a_vector_does_not_depend_on_the_other_texts(settings, folder):
+    params = EncoderParams(name=str(folder), **settings)
     whole = embed(TEXTS, params)
     for size in (1, 7, 150):
+        encoder.load.cache_clear()
         rows = random.Random(size).choices(range(len(TEXTS)), k=size)
         assert embed([TEXTS[row] for row in rows], params).tobytes() == whole[rows].tobytes()
 

@@ -103,8 +103,11 @@ def test_other_keys_and_another_text_encoder_are_refused(fit, table, drifted, pa
     (tmp_path / "items.csv").write_text("id,title\n0,red car\n1,onion soup\n")
     with pytest.raises(InputError, match=r"has the text encoder .* has ready-made vectors"):
         fit(tmp_path / "items.csv", WIDE, previous=parent)
+    worded = fit(tmp_path / "items.csv")
     with pytest.raises(InputError, match=r"64 tokens.* 128 tokens"):
-        fit(tmp_path / "items.csv", {"encoder.max_tokens": 64}, previous=fit(tmp_path / "items.csv"))
+        fit(tmp_path / "items.csv", {"encoder.max_tokens": 64}, previous=worded)
+    with pytest.raises(InputError, match=r"128 tokens, encoder.static.* 128 tokens\)"):
+        fit(tmp_path / "items.csv", {"encoder.static": True}, previous=worded)
 
 
 def test_a_child_inherits_its_parents_model(drifted, parent):

@@ -36,6 +36,8 @@ def embed(
     settings = [revision, params.max_tokens, params.precision]
     if params.version != 1 or params.prompt is not None:
         settings += [params.version or INPUT_VERSION, params.prompt]
+    if params.static:
+        settings.append("static")
 
     def encode(rows: np.ndarray, advance: Callable[[int], object]) -> np.ndarray:
         from sidmill.catalog.encoder import load

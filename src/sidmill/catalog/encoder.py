@@ -15,13 +15,14 @@ import numpy as np
 import torch
 from safetensors import SafetensorError
 
+from sidmill.catalog.static import TokenVectors
 from sidmill.errors import InputError
 from sidmill.hardware import fast_at_bfloat16
 from sidmill.params.data import EncoderParams
 from sidmill.quantize.tiles import in_parallel
 
 CPU_BATCH_TOKENS = 256
-GPU_BATCH_TOKENS = 16_384
+GPU_BATCH_TOKENS = 2_048  # each count's last batch is filled up, so larger ones would mostly compute filler
 TOKENIZE_AT_ONCE = 2_048
 
 
@@ -45,20 +46,29 @@ class Encoder:
         self.prompt = (own if params.prompt is None else params.prompt) or None
         self.task = {} if legacy else {"task": "document"}
         self.width = None if legacy else self.model.truncate_dim
+        distil = params.static and not self.static
+        self.tokens = TokenVectors(self.model, self.prompt, self.task, self.width) if distil else None
 
     def encode(self, texts: Sequence[str], advance: Callable[[int], object]) -> np.ndarray:
         """Unit-length float32 vectors. `advance` is told of each batch's texts as it is done."""
-        rows, parts = [], []
         with self.lock:
-            for batch, part in in_parallel(self._forward, list(self._batches(texts)), self.device):
-                parts.append(part)
-                rows.append(batch)
-                advance(len(batch))
-            vectors = torch.cat(parts).cpu().numpy()[np.argsort(np.concatenate(rows))]
+            if self.tokens:
+                vectors = self.tokens.summed(list(texts))
+                advance(len(texts))
+            else:
+                vectors = self._by_model(texts, advance)
         lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
         if not np.isfinite(lengths).all():
             raise InputError(f'encoder.name: "{self.name}" gives NaN vectors. Try encoder.precision=float32.')
         return vectors / np.maximum(lengths, 1e-12)
+
+    def _by_model(self, texts: Sequence[str], advance: Callable[[int], object]) -> np.ndarray:
+        rows, parts = [], []
+        for batch, part in in_parallel(self._forward, list(self._batches(texts)), self.device):
+            parts.append(part)
+            rows.append(batch)
+            advance(len(batch))
+        return torch.cat(parts).cpu().numpy()[np.argsort(np.concatenate(rows))]
 
     @torch.inference_mode()
     def _forward(self, batch: tuple[np.ndarray, dict[str, Any]]) -> tuple[np.ndarray, torch.Tensor]:

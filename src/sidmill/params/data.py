@@ -71,6 +71,7 @@ class EncoderParams(Section):
     revision: str | None = None
     max_tokens: int = Field(default=128, ge=4)
     precision: Literal["auto", "float32"] = "auto"  # auto is bfloat16 where the hardware is fast at it
+    static: bool = False  # sum a vector for each token, distilled from the model: far faster, and blind to word order
     prompt: str | None = None  # put before each text, such as E5's "passage: "; None is the model's document prompt
     image_name: str = Field(default="facebook/dinov2-small", min_length=1)
     image_revision: str | None = None

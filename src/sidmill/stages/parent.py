@@ -59,13 +59,11 @@ def _described(encoder: dict[str, Any] | None, sources: list[dict[str, Any]]) ->
     words = [f"the source {name} ({kind}, weight {weight:g})" for name, (kind, weight) in facts[0].items()]
     if encoder and "text" in kinds:
         text = EncoderParams.stored(encoder, MANIFEST)
-        facts += [text.revision, text.max_tokens, text.prompt, text.version]
-        more = ("" if text.prompt is None else f", prompt {text.prompt!r}") + ", encoder.version 1" * (
-            text.version == 1
-        )
-        words.append(
-            f"the text encoder {text.name} (revision {encoder['revision'][:12]}, {text.max_tokens} tokens{more})"
-        )
+        facts += [text.revision, text.max_tokens, text.prompt, text.version, text.static]
+        details = [f"revision {encoder['revision'][:12]}", f"{text.max_tokens} tokens"]
+        details += [f"prompt {text.prompt!r}"] * (text.prompt is not None) + ["encoder.version 1"] * (text.version == 1)
+        details += ["encoder.static"] * text.static
+        words.append(f"the text encoder {text.name} ({', '.join(details)})")
     if encoder and "image" in kinds:
         facts.append(encoder["image_revision"])
         words.append(f"the image encoder {encoder['image_name']} (revision {encoder['image_revision'][:12]})")
