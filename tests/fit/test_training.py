@@ -13,6 +13,7 @@ from sidmill.params import parse
 from sidmill.params.model import SemanticParams
 from sidmill.recipes.semantic_ids.network import Mlp, tokenizer_from_weights
 from sidmill.recipes.semantic_ids.recipe import Examples, SemanticIds
+from sidmill.recipes.semantic_ids.start import start_levels
 from sidmill.release.release import tokenizer_of
 
 START = Progress(0, 0, 4, 20)
@@ -148,6 +149,34 @@ def test_a_high_rate_trains_and_an_absurd_one_stops_with_advice(fit, clustered, 
     assert high["explained_variance"] > plain.metrics["explained_variance"] - 0.02
     with pytest.raises(InputError, match=r"Lower train.lr \(now 30\)"):
         fit(clustered(), {"train.lr": 30})
+
+
+def test_a_large_catalog_gets_no_router_unless_it_continues_from_one(fit, clustered, plain, tmp_path):
+    large = {"model.router_up_to": 8}
+    assert tokenizer_of(fit(clustered(), large)).router is None
+    assert tokenizer_of(fit(clustered(), large, previous=plain)).router is not None
+    fit(clustered(), out=tmp_path / "first")
+    init = {"path": str(next((tmp_path / "first.work").glob("*/checkpoints")).parent), "modules": ["network"]}
+    assert tokenizer_of(fit(clustered(), large | {"train.init": init})).router is not None
+
+
+def test_the_staged_preset_switches_four_levels_on_and_restarts_the_first(fit, clustered, monkeypatch):
+    starts = []
+
+    def watched(network, sample, numbers, *more):
+        starts.append(list(numbers))
+        start_levels(network, sample, numbers, *more)
+
+    monkeypatch.setattr("sidmill.recipes.semantic_ids.recipe.start_levels", watched)
+    values = {"model.codebook_sizes": [8] * 4, "train.epochs": 21, "train.batch_size": 1024}
+    assert fit(clustered(), values, preset="staged").ids.shape[1] == 4
+    assert [(call, levels) for call, levels in enumerate(starts) if levels] == [
+        (0, [0]),
+        (5, [1]),
+        (10, [2]),
+        (15, [3]),
+        (17, [0]),
+    ]
 
 
 def test_a_collapsed_codebook_is_not_released_and_the_advice_cures_it(fit, clustered):

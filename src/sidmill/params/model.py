@@ -54,6 +54,7 @@ class ModelParams(Section):
     quantization_weight: NonNegativeFloat = 1.0
     beta: NonNegativeFloat = 0.25
     neighbour_weight: NonNegativeFloat = 1.0  # 0 takes the nearest first code, with no router
+    router_up_to: PositiveInt | None = 1024  # items per first code; with more, a router keeps no more neighbours
     kl_weights: tuple[NonNegativeFloat, ...] = (0.08,)
 
     @field_validator("prefix_columns", mode="before")

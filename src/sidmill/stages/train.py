@@ -102,16 +102,23 @@ def _resolved(params: Params, examples: Examples, items: int) -> SemanticParams:
     """Only what training reads, so that no other param names the run, with the defaults that depend on the data."""
     model, (rows, dimensions) = params.model, examples.train.shape
     sizes = codes_to_use(model, items)
-    if params.train.init and sizes != model.codebook_sizes:  # use the codes that those weights have
+    routed = not model.router_up_to or items <= model.router_up_to * sizes[0]
+    if params.train.init and (sizes != model.codebook_sizes or not routed):  # take the shape that those weights have
         with suppress(SafetensorError, KeyError):  # the engine says what is wrong with the file
             stored = read_tensors(initial_weights_path(params.train.init))
-            found = [len(stored[f"network.quantizer.{level}.vectors"]) for level in range(len(sizes))]
-            sizes = tuple(map(min, found, model.codebook_sizes))
+            routed |= any(name.startswith("network.router.") for name in stored)
+            if sizes != model.codebook_sizes:
+                found = [len(stored[f"network.quantizer.{level}.vectors"]) for level in range(len(sizes))]
+                sizes = tuple(map(min, found, model.codebook_sizes))
     if examples.inheritance:
+        routed |= examples.inheritance.tokenizer.router is not None
         model, sizes = _continued(model, examples.inheritance.tokenizer), examples.inheritance.codes_to_use(sizes)
     elif dimensions > EXACT_AXES_UP_TO and not model.latent_size:  # such vectors get no more axes than there are rows
         model = model.model_copy(update={"latent_size": min(rows, WIDEST_DEFAULT_LATENT)})
     model = model.model_copy(update={"codebook_sizes": sizes})
+    if model.routed and not routed:
+        log.info(f"No router is trained: a first code has over {model.router_up_to:,} items (model.router_up_to).")
+        model = model.model_copy(update={"neighbour_weight": 0.0})
     train: dict[str, Any] = {"epochs": params.train.epochs or default_epochs(model, items, rows)}
     train["batch_size"] = params.train.batch_size or default_batch_size(model, rows)
     as_published = params.preset == "lcrec" and model.layers and not examples.inheritance  # with its long warm-up
