@@ -3,6 +3,7 @@ import json
 import numpy as np
 import polars as pl
 import pytest
+import torch
 
 from sidmill import InputError
 from sidmill.catalog.behaviour import blend
@@ -44,6 +45,19 @@ def test_interactions_bring_items_used_together_under_one_prefix(fit_with, vecto
     content_alone = fit_with(vectors, histories, {"prepare.collaborative_weight": 0})
     assert content_alone.metrics["next_item_recall"] < 0.12  # chance is 100 / 1300
     assert release.metrics["next_item_recall"] > 0.6
+
+
+@pytest.mark.parametrize(
+    ("chooser", "work"),
+    [("sidmill.hardware", "behaviour"), ("sidmill.stages.evaluate", "quality"), ("sidmill.hardware", "add")],
+)
+def test_large_products_go_to_the_device(chooser, work, fit_with, vectors, histories, release, monkeypatch):
+    """Tensors on the meta device hold no values, so work that is sent there fails once its result is read."""
+    monkeypatch.setattr(f"{chooser}.local_device", lambda params: torch.device("meta"))
+    monkeypatch.setattr("sidmill.quantize.tokenizer.SMALL_JOB", 0)
+    with pytest.raises((NotImplementedError, RuntimeError, TypeError), match=r"(?i)meta") as failure:
+        add(release, vectors[:5] + 1) if work == "add" else fit_with(vectors, histories, {"train.epochs": 1})
+    assert work in {entry.path.stem for entry in failure.traceback}
 
 
 def test_held_out_interactions_do_not_touch_the_ids(fit_with, vectors, histories, release):

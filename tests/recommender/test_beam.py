@@ -118,3 +118,10 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
     dropped = dropout(torch.ones(50_000, 8), 0.25)
     assert (dropped == 0).float().mean(0).tolist() == pytest.approx([0.25] * 8, abs=0.01)
     assert float(dropped.mean()) == pytest.approx(1, abs=0.005)
+
+
+def test_the_search_uses_no_take_for_which_mps_has_no_kernel():
+    codes, lists = drawn((3, 4, 5))
+    with torch.profiler.profile() as profile:
+        searched(network_of(codes), codes, lists, 4, True)
+    assert {"aten::take", "aten::linear"} & {event.name for event in profile.events()} == {"aten::linear"}

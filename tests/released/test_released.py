@@ -66,6 +66,12 @@ def test_add_and_a_retrain_continue_from_a_release(parent, catalog, added):
         assert parent != "child" or release["k0"] == sidmill.load("text")["k0"]  # it was retired, and came back
 
 
+@pytest.mark.parametrize(("parent", "key"), [("child", "k20"), ("matrix", "20")])
+def test_an_item_of_an_old_release_is_retired(parent, key):
+    run("add", parent, "--retire", key, "--out", "fewer")
+    assert set(sidmill.load(parent)) - set(sidmill.load("fewer")) == {key}
+
+
 def test_the_command_that_made_a_release_finds_it_done():
     settings = ["--set=model.codebook_sizes=[8,8,8]", "--set=train.epochs=3"]
     assert sidmill.load("matrix").name in run("fit", "matrix.npy", "--out", "matrix", *settings)

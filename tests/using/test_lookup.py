@@ -16,12 +16,24 @@ def index(releases):
     return json.loads((releases[0] / "index.json").read_bytes())
 
 
-def test_an_item_is_found_without_importing_torch(releases, index):
-    script = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules)); import sidmill.__main__"
-    command = [sys.executable, "-c", script, "lookup", releases[0], "--item", "007", "--json"]
-    answer, torch_imported = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
-    assert json.loads(answer)["id"] == index["007"]
-    assert torch_imported == "False"
+@pytest.mark.parametrize("command", ["lookup", "diff", "export", "add"])
+def test_a_small_command_imports_nothing_slow(command, releases, vectors, tmp_path):
+    pl.DataFrame({"key": ["new"], "embedding": (vectors[:1] + 1).tolist()}).write_parquet(tmp_path / "new.parquet")
+    more = {
+        "lookup": ["--item", "007"],
+        "diff": [releases[1]],
+        "export": ["--format", "csv", "--out", "ids.csv"],
+        "add": ["new.parquet", "--out", "added"],
+    }
+    script = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); import sidmill.__main__"
+    line = [sys.executable, "-c", script, command, releases[0], *more[command]]
+    imported = subprocess.check_output(line, cwd=tmp_path, text=True).splitlines()[-1].split()
+    assert "polars" in imported
+    assert not {"torch", "numba", "mlflow", "matplotlib", "transformers"} & set(imported)
+
+
+def test_an_item_is_found(releases, index, run):
+    assert json.loads(run("lookup", releases[0], "--item", "007", "--json"))["id"] == index["007"]
 
 
 def test_a_title_cannot_command_the_terminal(releases, index, run):
