@@ -11,6 +11,7 @@ ARGUMENTS = {
     "stability": [],
     "verdict": [],
     "speed": [],
+    "waiting": [],
     "convergence": [],
     "embedding": [],
     "shards": [],

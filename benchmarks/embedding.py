@@ -1,6 +1,6 @@
 """Text embedding: sidmill beside sentence-transformers at its defaults, on the same titles and threads.
 
-    SIDMILL_DATA=FOLDER python benchmarks/embedding.py [--items N] [--threads N] [--float32]
+    SIDMILL_DATA=FOLDER python benchmarks/embedding.py [--items N] [--threads N]
 
 Each side runs in a process of its own, so that its peak memory is its own. The clock starts once the model is loaded.
 sidmill starts with an empty cache and its time includes writing it. It embeds a repeated title once.
@@ -60,10 +60,9 @@ def run_sidmill(texts: list[str], params: EncoderParams, device: str) -> Result:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--catalog", type=Path, help="default: $SIDMILL_DATA/movielens/titles_86k.csv")
-    parser.add_argument("--items", type=int, help="a seeded sample of this many items (default: all)")
+    parser.add_argument("--items", type=int, default=10_000, help="the size of a seeded sample; 0 is all")
     parser.add_argument("--threads", type=int, help="default: torch's own choice")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--float32", action="store_true", help="also time sidmill with encoder.precision=float32")
     arguments = parser.parse_args()
     if not arguments.catalog and "SIDMILL_DATA" not in os.environ:
         parser.error("give --catalog, or set SIDMILL_DATA")
@@ -79,10 +78,10 @@ def main() -> None:
 
     sides = {
         "sentence-transformers, defaults": (run_peer, EncoderParams()),
+        "sidmill, float32": (run_sidmill, EncoderParams(precision="float32")),
         "sidmill, defaults": (run_sidmill, EncoderParams()),
+        "sidmill, `encoder.static`": (run_sidmill, EncoderParams(static=True)),
     }
-    if arguments.float32:
-        sides["sidmill, float32"] = (run_sidmill, EncoderParams(precision="float32"))
     results = {}
     for name, (run, params) in sides.items():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:

@@ -1,10 +1,15 @@
 """Time and peak memory of work that runs in a process of its own. Linux only."""
 
+import math
 import multiprocessing
+import os
 import re
+import subprocess
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, wait
 from pathlib import Path
+from unittest.mock import patch
 
 
 def _anonymous(pid):
@@ -13,24 +18,30 @@ def _anonymous(pid):
     return int(found[1]) * 1024 if found else 0
 
 
-def call(function, *arguments):
-    """The result, and the peak of anonymous memory, sampled twenty times a second."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        future, peak = pool.submit(function, *arguments), 0
+def call(function, *arguments, patience=math.inf, environment=()):
+    """The result, and the peak of anonymous memory, sampled twenty times a second. After `patience` seconds, None."""
+    with patch.dict(os.environ, environment), ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        future, peak, start = pool.submit(function, *arguments), 0, time.perf_counter()
         (worker,) = multiprocessing.active_children()
         while not wait([future], 0.05).done:
             peak = max(peak, _anonymous(worker.pid))
+            if time.perf_counter() - start > patience:
+                worker.kill()
+                return None, peak
         return future.result(), peak
 
 
-def command(process):
-    """The seconds until a `Popen` that has just started ends, and its peak of anonymous memory."""
-    start, peak = time.perf_counter(), 0
-    while process.poll() is None:
-        peak = max(peak, _anonymous(process.pid))
-        time.sleep(0.05)
-    if process.returncode:
-        raise SystemExit(f"{process.args} failed.")
+def command(line, folder=None):
+    """The seconds that a command takes, and the peak of its first process's anonymous memory."""
+    with tempfile.TemporaryFile("w+") as output:
+        start, peak = time.perf_counter(), 0
+        process = subprocess.Popen(line, cwd=folder, stdout=output, stderr=output)
+        while process.poll() is None:
+            peak = max(peak, _anonymous(process.pid))
+            time.sleep(0.02)
+        if process.returncode:
+            output.seek(0)
+            raise SystemExit(f"{line} failed:\n{output.read()}")
     return time.perf_counter() - start, peak
 
 

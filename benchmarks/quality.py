@@ -69,6 +69,12 @@ METHODS = {
     "sidmill `rqkmeans`": lambda vectors: sidmill.fit(vectors, params=QUIET, model={"kind": "rqkmeans"}).ids,
     "sidmill `rqvae`, the default": lambda vectors: sidmill.fit(vectors, params=QUIET).ids,
 }
+FOUR_LEVELS = {
+    "the default, with four levels": lambda vectors: (
+        sidmill.fit(vectors, params=QUIET, model={"codebook_sizes": [256] * 4}).ids
+    ),
+    "`preset: staged`": lambda vectors: sidmill.fit(vectors, params=QUIET, preset="staged").ids,
+}
 
 
 def left_out(vectors, whole):
@@ -118,6 +124,7 @@ def compare(name, methods):
 def main():
     for name in ("Beauty", "Scientific"):
         left_out(*compare(name, METHODS))
+    compare("Beauty", FOUR_LEVELS)
     small_catalogs()
 
 

@@ -32,6 +32,7 @@ from sidmill.stages.recommend import METHODS, random_ids, recommend
 from sidmill.storage import fingerprint, write_json
 
 COLLABORATIVE, TEXT, RANDOM = "sidmill, collaborative", "sidmill, text only", "random IDs"
+STATIC = "sidmill, static token vectors"
 PUBLISHED = ("rkmeans_zcr_cf", "letter", "rkmeans_native", "rqvae_native")
 COLUMNS = {
     "recall_5": "Recall@5",
@@ -65,7 +66,7 @@ TABLES = {
         Entry(RANDOM),
         Entry(COLLABORATIVE, (0, 1, 2), filter_seen=False),
     ],
-    "Scientific": [Entry(COLLABORATIVE, (0, 1, 2)), Entry(TEXT, (0, 1, 2))],
+    "Scientific": [Entry(COLLABORATIVE, (0, 1, 2)), Entry(TEXT, (0, 1, 2)), Entry(STATIC, (0, 1, 2))],
 }
 
 
@@ -85,6 +86,7 @@ class Bench:
     def __init__(self, name: str, data: Path, work: Path, values: Mapping[str, Any]) -> None:
         self.folder, self.work, self.values = data / name.lower(), work / name.lower(), values
         self.vectors, self.log = self.folder / f"{name}.emb-minilm-td.npy", self.folder / f"{name}.inter.json"
+        self.texts = self.folder / f"{name}.item.json"
         self.keys = pl.Series(np.arange(len(np.load(self.vectors, mmap_mode="r")))).cast(pl.String)
         self.interactions = read_interactions(DataParams(interactions=str(self.log)), self.keys)
 
@@ -94,6 +96,10 @@ class Bench:
         if ids in PUBLISHED:
             index = json.loads((self.folder / "published" / f"{ids}.index.json").read_bytes())
             return np.array([[int(token[3:-1]) for token in index[key]] for key in self.keys])
+        if ids == STATIC:
+            values = schema.overlay(self.values, {"encoder.static": True})
+            release = sidmill.fit(self.texts, params=values, seed=seed)
+            return np.array([release[key] for key in self.keys])
         log = self.log if ids == COLLABORATIVE else None
         out = self.work / f"release-{'collaborative' if log else 'text'}-{seed}"
         if out.exists():
