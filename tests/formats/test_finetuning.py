@@ -1,8 +1,35 @@
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 
+import sidmill
 from examples import finetune
+
+MANUAL = (Path(__file__).parents[2] / "docs/language-models.md").read_text()
+
+
+def test_the_manuals_code_trains_with_trl_on_the_export_as_it_is(shop, tiny, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    for part in tiny("gpt2"):
+        part.save_pretrained("distilbert/distilgpt2")  # a folder comes before the hub's model of that name
+    release, names = sidmill.load(shop), {}
+    release.save("v1")
+    run("export", "v1", "--format", "sft", "--out", "data")
+    exec("".join(re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)), names)
+
+    assert list(names["data"]) == ["train", "validation", "test"]
+    (state,) = (json.loads(path.read_bytes()) for path in Path("run").glob("*/trainer_state.json"))
+    losses = [entry["loss"] for entry in state["log_history"]]
+    assert losses[-1] < losses[0]
+    for history, keys, sampled in zip(names["cases"]["history"], names["keys"], names["sampled"], strict=True):
+        assert len(set(keys)) == 10
+        assert sampled
+        assert {*keys, *sampled} <= set(release.keys) - set(history)
+    assert set(names["best"]) <= set(release.keys)
 
 
 def test_the_example_learns_to_follow_a_cluster_and_carries_that_over(tiny, tmp_path):
