@@ -86,6 +86,7 @@ def project(folder):
         "the install": ["make", ".venv/installed-run"],
         "the first `make train`": ["make", "train"],
         "`make train`, with nothing to do": ["make", "train"],
+        "the first `make retrain`, which promotes that release": ["make", "retrain"],
         "`make retrain`, with nothing to do": ["make", "retrain"],
     }
     table(folder / "project", lines)
