@@ -69,7 +69,7 @@ def faiss_kmeans(path, size):
     return level_by_level(path, cluster)
 
 
-def rqkmeans(path, size):
+def rqkmeans(path, size, epochs=None):
     """What the peers do: train, and give every item its nearest codes."""
     from sidmill.params import parse
     from sidmill.stages.prepare import prepare
@@ -77,7 +77,7 @@ def rqkmeans(path, size):
 
     def run(file, codes):
         model = {"kind": "rqkmeans", "codebook_sizes": [codes] * LEVELS}
-        params = parse({"data.path": str(file), "model": model, "runtime.progress": False})
+        params = parse({"data.path": str(file), "model": model, "train.epochs": epochs, "runtime.progress": False})
         prepared = prepare(params)
         with tempfile.TemporaryDirectory() as work:
             start = time.perf_counter()
@@ -125,7 +125,8 @@ def race(items, width, size, patience, rounds=1):
     peers = {flat: (superkmeans, path, size, False), tree: (superkmeans, path, size, True)}
     peers = dict(reversed(peers.items())) if size > 256 else peers  # the one that is likely to be faster comes first
     peers["faiss k-means, 10 iterations"] = (faiss_kmeans, path, size)
-    ours = {"sidmill `rqkmeans`": {}, "the same, held to AVX2": AVX2}
+    ours = {"sidmill `rqkmeans`": ({}, None), "held to AVX2": (AVX2, None)}
+    ours |= {"with `train.epochs=1`": ({}, 1)} if size == 256 else {}  # larger codebooks get one epoch anyway
     runs, best = {name: [] for name in [*peers, *ours]}, math.inf
     for turn in range(rounds):
         for name, method in peers.items():
@@ -133,8 +134,8 @@ def race(items, width, size, patience, rounds=1):
                 result, peak = measuring.call(*method, patience=patience * best + 5)
                 runs[name] += [(result[1], peak, result[0])] if result else []
                 best = min(best, result[1]) if result else best
-        for name, environment in ours.items():
-            (codes, seconds), peak = measuring.call(rqkmeans, path, size, environment=environment)
+        for name, (environment, epochs) in ours.items():
+            (codes, seconds), peak = measuring.call(rqkmeans, path, size, epochs, environment=environment)
             runs[name].append((seconds, peak, codes))
     heading(f"{items:,} × {width}, {LEVELS} × {size:,} codes.", "the fastest peer")
     for name, found in runs.items():
@@ -149,11 +150,11 @@ def race(items, width, size, patience, rounds=1):
 
 
 def million(items=1_000_000, width=384):
-    race(items, width, 256, patience=4, rounds=2)
+    race(items, width, 256, patience=5, rounds=2)
 
 
 def codebooks(items=200_000, width=384):
-    race(items, width, 4096, patience=2.5)
+    race(items, width, 4096, patience=2)
 
 
 def both(items=1_000_000, width=128):

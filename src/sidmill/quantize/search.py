@@ -115,7 +115,7 @@ def _rounded(rows: np.ndarray, bits: int, raised: int) -> tuple[np.ndarray, np.n
 
 
 @_compiled
-def _raise(products: np.ndarray, sizes: np.ndarray, bounds: np.ndarray, n: int) -> int:
+def _raise(products: np.ndarray, sizes: np.ndarray, bounds: np.ndarray, n: int) -> Any:
     """Turn row `n` of the products into the most that each score can be, and return the place of about the highest."""
     step, length, change = sizes[0, n], sizes[1, n], sizes[2, n]
     for code in range(products.shape[1]):

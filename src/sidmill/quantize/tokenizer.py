@@ -242,7 +242,9 @@ class Tokenizer:
             return self.encoder, levels
         inverse = np.linalg.solve(gram, weight)
         return (), [
-            _Level(np.float32(each.keys @ weight), each.bias + each.keys @ bias, np.float32(each.vectors @ inverse))
+            _Level(
+                (each.keys @ weight).astype("f4"), each.bias + each.keys @ bias, (each.vectors @ inverse).astype("f4")
+            )
             for each in levels
         ]
 
