@@ -23,6 +23,7 @@ ARGUMENTS = {
     "recommend": ["work/bench-recommend"],
     "recommender": ["work/bench-recommender"],
     "recommender_speed": [],
+    "masking": [],
     "trajectory": [],
     "dense_descriptors": [],
     "diffusion_planner": [],

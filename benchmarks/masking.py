@@ -50,33 +50,42 @@ def random_release():
 
 
 def compare(release, name, kind, shape):
-    """The seconds of each step for the callback, the mask, and the mask with exclusions, and whether the two agree."""
+    """The seconds of each step for the callback, the mask, and the mask with exclusions, and whether the two agree.
+
+    They agree if every step's masked scores are the same, and each prompt gets the same keys with the same totals.
+    """
     torch.manual_seed(0)
     tokenizer = hf.AutoTokenizer.from_pretrained(name)
     tokenizer.add_tokens([token for level in vocabulary(release) for token in level])
     model = kind(kind.config_class(vocab_size=len(tokenizer), decoder_start_token_id=2, **shape)).eval()
     seen = np.random.default_rng(0).integers(ITEMS, size=(PROMPTS, HISTORY))
     inputs = tokenizer(["".join(release.tokens(keys[0])) for keys in seen], return_tensors="pt")
-    search = {"num_beams": BEAMS, "num_return_sequences": BEAMS, "pad_token_id": 0}
+    search = {"num_beams": BEAMS, "num_return_sequences": BEAMS, "pad_token_id": 0, "length_penalty": 0.0}
+    kept = {"return_dict_in_generate": True, "output_scores": True}
 
     trie, decoder = sidmill.Trie(release, tokenizer), lm.Decoder(release, tokenizer, model)
     callback = Timed(hf.PrefixConstrainedLogitsProcessor(trie, BEAMS))  # what `prefix_allowed_tokens_fn` becomes
-    output = model.generate(
-        **inputs, **search, logits_processor=[callback], max_new_tokens=trie.levels, forced_eos_token_id=None
-    )
-    expected, timed, found = trie.keys(output), [callback], []
-    for mask in (decoder.mask(inputs), decoder.mask(inputs, exclude=seen)):
-        timed.append(Timed(mask))
-        output = model.generate(**inputs, **search, logits_processor=timed[-1:], max_new_tokens=mask.max_new_tokens)
-        found.append([key for keys in mask.keys(output) for key in keys])
-    return np.array([each.seconds[: trie.levels] for each in timed]), found[0] == expected
+    length = {"max_new_tokens": trie.levels, "forced_eos_token_id": None}
+    expected = model.generate(**inputs, **search, **kept, **length, logits_processor=[callback])
+    mask, excluding = Timed(decoder.mask(inputs)), Timed(decoder.mask(inputs, exclude=seen))
+    length = {"max_new_tokens": mask.processor.max_new_tokens}
+    found = model.generate(**inputs, **search, **kept, **length, logits_processor=[mask])
+    model.generate(**inputs, **search, **length, logits_processor=[excluding])
+
+    def results(output, keys):  # a set, since two keys with the very same total may come in either order
+        return set(zip(np.arange(len(keys)) // BEAMS, keys, output.sequences_scores.tolist(), strict=True))
+
+    keys = [key for each in mask.processor.keys(found) for key in each]
+    same = results(found, keys) == results(expected, trie.keys(expected.sequences))
+    same &= all(map(torch.equal, found.scores, expected.scores))
+    return np.array([each.seconds[: trie.levels] for each in (callback, mask, excluding)]), same
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     release = random_release()
     print(f"{ITEMS:,} items, {PROMPTS} prompts × {BEAMS} beams; CPU ms a step, on one thread\n")
-    print(f"| model | callback | `IdMask` | ratio | least of any step | with {HISTORY} items excluded | same keys |")
+    print(f"| model | callback | `IdMask` | ratio | least of any step | with {HISTORY} items excluded | same |")
     print("|---|---|---|---|---|---|---|")
     for model, made_of in MODELS.items():
         seconds, same = compare(release, *made_of)

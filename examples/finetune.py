@@ -108,6 +108,9 @@ def main(arguments=None):
     parser.add_argument("--no-retrain", action="store_true", help="Stop after the first score.")
     given = parser.parse_args(arguments)
     out, results = given.out, {}
+    files = [list(given.data.glob(f"*.{end}")) for end in ("item.json", "inter.json", "npy")]
+    if any(len(found) != 1 for found in files):
+        parser.error(f"{given.data} must hold one .item.json, one .inter.json and one .npy.")
 
     def report(name, release, folder, changed=()):
         """Scores a seeded sample of all users, and one of those whose held-out item is `changed`."""
@@ -125,7 +128,7 @@ def main(arguments=None):
         tokenizer.save_pretrained(out / name)
 
     # The first catalog lacks a twentieth of the items, which arrive later.
-    (titles,), (log,), (vectors,) = (given.data.glob(f"*.{end}") for end in ("item.json", "inter.json", "npy"))
+    (titles,), (log,), (vectors,) = files
     titles, vectors = json.loads(titles.read_bytes()), np.load(vectors).astype(np.float32)
     keys = [str(row) for row in range(len(vectors))]
     items = pl.DataFrame({"key": keys, "title": [titles[key].get("title") for key in keys], "embedding": vectors})

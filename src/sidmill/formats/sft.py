@@ -34,7 +34,7 @@ def examples(
         yield from _next_items(items, log, role, history)
     if role == TRAIN:
         titled = items.filter(pl.col("title") != "", pl.col("moved") | pl.col("retitled"))
-        rest = {"key": "key", "user": pl.lit(None, pl.String), "history": pl.lit([], pl.List(pl.String))}
+        rest = {"key": pl.col("key"), "user": pl.lit(None, pl.String), "history": pl.lit([], pl.List(pl.String))}
         for task, prompt, completion in [
             ("title_to_id", pl.format(TITLE_TO_ID, "title"), pl.col("id")),
             ("id_to_title", pl.format(ID_TO_TITLE, "id"), " " + pl.col("title")),

@@ -20,10 +20,10 @@ class TokenTree(nn.Module):
         """`tokens` has a row for each item: its ID, in the model's token numbers."""
         super().__init__()
         self.width, self.paths = int(tokens.max()) + 1, np.empty_like(tokens)  # the nodes of each item
-        nodes, levels = np.full(len(tokens), ROOT), []
+        nodes, levels = np.full(len(tokens), ROOT), list[np.ndarray]()
         for level, column in enumerate(tokens.T):
             found, place = np.unique(nodes * self.width + column, return_inverse=True)
-            self.paths[:, level] = nodes = 1 + sum(map(len, levels)) + place
+            self.paths[:, level] = nodes = 1 + sum(len(each) for each in levels) + place
             levels.append(found)
         edges = np.concatenate(levels)
         self.first_leaf, self.nowhere = 1 + len(edges) - len(tokens), 1 + len(edges)  # the last has no children
