@@ -31,7 +31,7 @@ def test_a_model_predicts_what_it_did_and_nothing_untrained(stored, name):
 @pytest.mark.parametrize("name", ["planner", "pedestrians"])
 def test_its_params_and_weights_start_a_run_that_reports_all_that_it_did(stored, name, tmp_path):
     model, before = (json.loads((stored / name / file).read_text()) for file in ("model.json", "metrics.json"))
-    init = {"path": str(stored / name / "model.safetensors"), "strict": False}
+    init = {"path": str(stored / name / "model.safetensors")}
     train = model["params"]["train"] | {"steps": 1, "lr": 1e-9, "init": init}
     now = train_recipe(
         model["recipe"], tmp_path, model["params"] | {"train": train, "tracking": {"tensorboard": False}}

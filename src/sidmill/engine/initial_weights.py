@@ -4,7 +4,7 @@ import argparse
 import logging
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -61,9 +61,9 @@ def _read(path: Path, param: str) -> dict[str, "Tensor"]:
 
 def initial_weights(recipe: "nn.Module", train: TrainParams) -> dict[str, "Tensor"]:
     """The tensors that the params select and that fit `recipe`."""
-    own, found = recipe.state_dict(), {}
+    own, later, found = recipe.state_dict(), getattr(recipe, "later_tensors", ()), {}
     for param, module, init in sources(train):
-        found |= _fitting(own, param, module, init)
+        found |= _fitting(own, later, param, module, init)
     return found
 
 
@@ -71,8 +71,10 @@ def _within(name: str, module: str) -> bool:
     return not module or f"{name}.".startswith(f"{module}.")
 
 
-def _fitting(own: Mapping[str, "Tensor"], param: str, module: str, init: InitParams) -> dict[str, "Tensor"]:
-    """If `init` is strict, all that it selects must fit."""
+def _fitting(
+    own: Mapping[str, "Tensor"], later: Sequence[str], param: str, module: str, init: InitParams
+) -> dict[str, "Tensor"]:
+    """If `init` is strict, all that it selects must fit. A file may lack the `later` tensors, which older models do."""
     for wanted, where in [(module, param), *((each, f"{param}.modules") for each in init.modules)]:
         if not any(_within(name, wanted) for name in own):
             known = ", ".join(dict.fromkeys(name.split(".")[0] for name in own))
@@ -94,7 +96,7 @@ def _fitting(own: Mapping[str, "Tensor"], param: str, module: str, init: InitPar
         here, there = (tuple(side[name].shape) if name in side else "absent" for side in (own, stored))
         if here == there:
             fitting[name] = stored[name]
-        elif init.strict:
+        elif init.strict and (name in stored or not any(_within(name, each) for each in later)):
             raise InputError(
                 f'{param}: "{name}" is {here} in the recipe but {there} in {path}. '
                 f"Leave it out with {param}.ignore, or set {param}.strict=false."
