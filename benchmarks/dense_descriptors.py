@@ -1,9 +1,9 @@
 """Dense descriptors beside their baselines, on Oxford's sequences and on hard warps of two held-out photographs.
 
-    SIDMILL_DATA=FOLDER python -m benchmarks.dense_descriptors [--pretrained]
+    SIDMILL_DATA=FOLDER python -m benchmarks.dense_descriptors [--variants]
 
-FOLDER holds `oxford`. It trains three seeds, with and without the unsupervised loss, or else one short run of each
-pretrained preset. Runs and scores are kept in work/bench-dense_descriptors, so the same command resumes.
+FOLDER holds `oxford`. It trains three seeds. With --variants it trains one seed of each variant, and matches under
+the true view. Runs and scores are kept in work/bench-dense_descriptors, so the same command resumes.
 """
 
 import argparse
@@ -20,15 +20,18 @@ import torch
 from sidmill import engine
 from sidmill.recipes.dense_descriptors.data import scenes
 from sidmill.recipes.dense_descriptors.evaluation import Pair, baselines, learnt, pairs, scores
-from sidmill.recipes.dense_descriptors.matching import Matches
+from sidmill.recipes.dense_descriptors.matching import Matches, match
 from sidmill.recipes.dense_descriptors.recipe import DenseDescriptors
 from sidmill.recipes.dense_descriptors.warps import CHANGES
 from sidmill.recipes.models import parse
 
 WORK = Path("work/bench-dense_descriptors")
 SEEDS = (0, 1, 2)
-RUNS = {"model": {}, "unsupervised": {"loss.unsupervised": 0.3}}
-SHORT = {name: {"preset": name, "train.steps": 200} for name in ("small", "resnet18", "dinov2")}
+VARIANTS = {
+    "small": {},
+    "unsupervised": {"loss.unsupervised": 0.3},
+    **{f"{name}_short": {"preset": name, "train.steps": 300} for name in ("small", "resnet18", "dinov2")},
+}
 
 
 @cache
@@ -48,14 +51,29 @@ def scored(name: str, methods: Callable[[Pair], dict[str, Matches]]) -> pl.DataF
     return pl.read_csv(path)
 
 
-def run(name: str, values: dict[str, Any], seed: int) -> pl.DataFrame:
-    params, began = parse(DenseDescriptors, {**values, "seed": seed}, "params"), time.process_time()
+def trained(name: str, values: dict[str, Any]) -> DenseDescriptors:
+    params, began = parse(DenseDescriptors, values, "params"), time.process_time()
     build = partial(DenseDescriptors, prepared=DenseDescriptors.prepare(params))
-    recipe = build(params).eval()
-    recipe.load_state_dict(engine.train(build, params, WORK).last.weights())
-    print(f"{name}-{seed}: trained in {time.process_time() - began:.0f} CPU seconds", flush=True)
-    methods = partial(learnt, name, recipe.net.describe, params=params.match)
-    return scored(f"{name}-{seed}", methods).with_columns(seed=seed)
+    recipe, last = build(params).eval(), engine.train(build, params, WORK).last
+    recipe.load_state_dict(last.weights())
+    print(f"{name}: trained in {time.process_time() - began:.0f} CPU seconds. Validation: {last.metrics}", flush=True)
+    return recipe
+
+
+def model(seed: int) -> pl.DataFrame:
+    recipe = trained(name := f"model-{seed}", {"seed": seed})
+    return scored(name, partial(learnt, "model", recipe.net.describe, params=recipe.params.match)).with_columns(
+        seed=seed
+    )
+
+
+def variant(name: str) -> pl.DataFrame:
+    recipe = trained(name, {**VARIANTS[name], "match.scales": [1]})
+
+    def methods(pair: Pair) -> dict[str, Matches]:
+        return {name: match(recipe.net.describe, pair.first, pair.second, pair.true_view, recipe.params.match)}
+
+    return scored(name, methods).with_columns(seed=0)
 
 
 def spread(rows: pl.DataFrame, column: str, digits: int) -> str:
@@ -76,13 +94,16 @@ def table(rows: pl.DataFrame) -> Iterator[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pretrained", action="store_true")
-    runs, seeds = (SHORT, SEEDS[:1]) if parser.parse_args().pretrained else (RUNS, SEEDS)
+    parser.add_argument("--variants", action="store_true")
+    arguments = parser.parse_args()
     if "SIDMILL_DATA" not in os.environ:
         parser.error("Set SIDMILL_DATA to the folder that holds oxford.")
     WORK.mkdir(parents=True, exist_ok=True)
-    fixed = scored("baselines", partial(baselines, params=DenseDescriptors.Params().match)).with_columns(seed=0)
-    rows = pl.concat([*(run(name, values, seed) for name, values in runs.items() for seed in seeds), fixed])
+    if arguments.variants:
+        rows = pl.concat(map(variant, VARIANTS))
+    else:
+        fixed = scored("baselines", partial(baselines, params=DenseDescriptors.Params().match)).with_columns(seed=0)
+        rows = pl.concat([*map(model, SEEDS), fixed])
 
     warped = pl.col("sequence").str.ends_with(".png")
     print(*table(rows.filter(~warped).with_columns(kind=pl.format("{} 1→{}", "sequence", "image"))), "", sep="\n")

@@ -210,7 +210,7 @@ def test_the_search_finds_the_rotation_zoom_and_tilt(change, search):
     torch.manual_seed(0)
     first = Features(texture(128), 30 + 68 * torch.rand(50, 2))
     second = Features(fine_warp(first.image, homography, 128, 128), project(homography, first.points))
-    params = MatchParams(scales=(1,), **search)
+    params = MatchParams(scales=(1,), contrast=0, **{"max_zoom": 2, "max_tilt": 1, **search})
     found = find_view(raw_patches, first, second, params)
     torch.testing.assert_close(found, view, atol=0.03, rtol=0)
     torch.testing.assert_close(Pair("", 2, first, second, None, homography).true_view, view, atol=1e-4, rtol=0)
@@ -236,7 +236,7 @@ def test_refining_brings_near_misses_home_and_keeps_every_match(change, monkeypa
     points, misses = 30 + 36 * torch.rand(20, 2), torch.polar(torch.full((20,), 4.5), 7 * torch.rand(20))
     rough = Matches(points, project(homography, points) + torch.view_as_real(misses), torch.ones(20))
     images = texture(96), warp(texture(96), homography, 96, 96)
-    refined = refine(raw_patches, images, rough, view, MatchParams(scales=(1, 0.5)))
+    refined = refine(raw_patches, images, rough, view, MatchParams(scales=(1, 0.5), refine=6))
     assert (accuracy(rough, homography)["mma_3"], accuracy(refined, homography)["mma_1"]) == (0, 1)
     assert sorted(refined.first.tolist()) == sorted(points.tolist())
 

@@ -91,31 +91,25 @@ def sift_matches(first: Sift, second: Sift, power: float = 1.0) -> Matches:
 
 
 def by_stage(name: str, describe: Describe, pair: Pair, view: Tensor, params: MatchParams) -> dict[str, Matches]:
-    unrefined = match(describe, pair.first, pair.second, view, params)
-    single = params.model_copy(update={"scales": (1,)})
+    """With all steps, and with ever fewer: not refined, also without `contrast`, and also at one scale and view."""
+    unrefined, plain = match(describe, pair.first, pair.second, view, params), params.model_copy(update={"contrast": 0})
+    single = plain.model_copy(update={"scales": (1,)})
     return {
         name: refine(describe, (pair.first.image, pair.second.image), unrefined, view, params),
         f"{name}_unrefined": unrefined,
+        f"{name}_unweighted": match(describe, pair.first, pair.second, view, plain),
         f"{name}_single_pass": match(describe, pair.first, pair.second, SAME_VIEW, single),
     }
 
 
 def learnt(name: str, describe: Describe, pair: Pair, params: MatchParams) -> dict[str, Matches]:
-    """A network's matches. `unweighted` is without `match.contrast`, and not refined."""
-    view, plain = find_view(describe, pair.first, pair.second, params), params.model_copy(update={"contrast": 0})
-    unweighted = match(describe, pair.first, pair.second, view, plain)
-    return by_stage(name, describe, pair, view, params) | {f"{name}_unweighted": unweighted}
+    return by_stage(name, describe, pair, find_view(describe, pair.first, pair.second, params), params)
 
 
 def baselines(pair: Pair, params: MatchParams) -> dict[str, Matches]:
-    """Raw patches search for the view as a network does. SIFT has its own scale and orientation at each keypoint.
-
-    Raw patches are plain correlation. `weighted` is with `match.contrast` too, and not refined.
-    """
+    """Raw patches go through the same steps as a network. SIFT has its own scale and orientation at each keypoint."""
     view = find_view(multiscale(raw_patches, (1, 0.5)), pair.first, pair.second, params)
-    weighted = params.model_copy(update={"scales": RAW_SCALES})
-    return by_stage("raw_patches", raw_patches, pair, view, weighted.model_copy(update={"contrast": 0})) | {
-        "raw_patches_weighted": match(raw_patches, pair.first, pair.second, view, weighted),
+    return by_stage("raw_patches", raw_patches, pair, view, params.model_copy(update={"scales": RAW_SCALES})) | {
         "sift": sift_matches(*pair.sifts),
         "root_sift": sift_matches(*pair.sifts, power=0.5),
     }

@@ -139,10 +139,10 @@ def strength(features: Features, contrast: float) -> Tensor:
 
 
 def match(describe: Describe, first: Features, second: Features, view: Tensor, params: MatchParams) -> Matches:
-    """The mutual nearest keypoints, best first, once `view` is undone. No match is filtered by position or score.
+    """The mutual nearest keypoints, best first, once `view` is undone. No match is filtered by its position.
 
-    With `params.contrast`, each descriptor's length is its `strength`, and nearness is Euclidean. The short descriptors
-    of faint keypoints are then nearest to those that have no true match, which so seldom pair up with each other.
+    With `params.contrast`, each descriptor's length is its `strength`, and nearness is Euclidean. A keypoint with no
+    true match is then nearest to some faint keypoint's short descriptor, and stays unmatched: a soft cut on the score.
     """
     frames = [transformed(*each) for each in zip((first, second), common_frame(view), strict=True)]
     one, other = (multiscale(describe, params.scales)(*frame) for frame in frames)

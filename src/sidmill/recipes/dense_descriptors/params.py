@@ -1,7 +1,4 @@
-"""The params of dense descriptors. The preset `small` is the defaults of `DenseDescriptorParams`.
-
-A section's own defaults stand for the keys that a stored model lacks, so they keep the first release's behaviour.
-"""
+"""The params of dense descriptors. The preset `small` is their defaults."""
 
 from typing import Annotated, Any, Literal
 
@@ -15,17 +12,17 @@ Scale = Annotated[float, Field(ge=0.1, le=2)]
 
 class DataParams(Section):
     path: str | None = None  # a folder of photographs to train on, sequences to test on, or both
-    colour: bool = False  # if false, images are made grey, in the predictor too
+    colour: bool = True  # if false, images are made grey, in the predictor too
     max_side: int = Field(default=1600, ge=64, le=4096)  # larger images are shrunk to this, in the predictor too
-    crop: int = Field(default=64, ge=32, le=512, multiple_of=16)  # the side of a training view
-    warps: int = Field(default=4, ge=1, le=32)  # pairs made from each held-out photograph
+    crop: int = Field(default=96, ge=32, le=512, multiple_of=16)  # the side of a training view
+    warps: int = Field(default=5, ge=1, le=32)  # pairs made from each held-out photograph
 
 
 class ModelParams(Section):
-    network: Literal["patches", "resnet18", "dinov2", "convmixer"] = "convmixer"
-    width: int = Field(default=64, ge=4, le=2048)
-    depth: int = Field(default=4, ge=1, le=32)
-    kernel: int = Field(default=3, ge=3, le=15)  # the side of a patch, or of a ConvMixer's filters
+    network: Literal["patches", "resnet18", "dinov2", "convmixer"] = "patches"
+    width: int = Field(default=384, ge=4, le=2048)
+    depth: int = Field(default=2, ge=1, le=32)
+    kernel: int = Field(default=7, ge=3, le=15)  # the side of a patch, or of a ConvMixer's filters
 
     @field_validator("kernel")
     @classmethod
@@ -36,7 +33,7 @@ class ModelParams(Section):
 
 
 class LossParams(Section):
-    unsupervised: NonNegativeFloat = 0.3  # the weight of the pyramid's loss; 0 leaves it out
+    unsupervised: NonNegativeFloat = 0.0  # the weight of the pyramid's loss; 0 leaves it out
     memory: int = Field(default=64, ge=0, le=65536)  # distractors kept from earlier steps
 
 
@@ -44,18 +41,18 @@ class MatchParams(Section):
     """What is done to match two images, in the evaluation and in the predictor alike."""
 
     rotations: int = Field(default=12, ge=1, le=72)  # how many to search, evenly around the circle
-    max_zoom: float = Field(default=2.0, ge=1, le=8)  # how far to search, in and out
-    max_tilt: float = Field(default=1.0, ge=1, le=8)  # how much foreshortening to search: 2 is a plane seen at 60°
-    scales: tuple[Scale, ...] = Field(default=(2, 1, 0.5, 0.25), min_length=1, max_length=8)
-    contrast: float = Field(default=0.0, ge=0, le=4)  # below this share of the image's contrast, descriptors shorten
-    refine: int = Field(default=6, ge=0, le=16)  # how far the second point of a match may move, in pixels
+    max_zoom: float = Field(default=4.0, ge=1, le=8)  # how far to search, in and out
+    max_tilt: float = Field(default=4.0, ge=1, le=8)  # how much foreshortening to search: 2 is a plane seen at 60°
+    scales: tuple[Scale, ...] = Field(default=(2.0, 1.0), min_length=1, max_length=8)
+    contrast: float = Field(default=1.5, ge=0, le=4)  # below this share of the image's contrast, descriptors shorten
+    refine: int = Field(default=4, ge=0, le=16)  # how far the second point of a match may move, in pixels
 
 
 class DenseDescriptorParams(RunParams):
-    data: DataParams = DataParams(colour=True, crop=96, warps=5)
-    model: ModelParams = ModelParams(network="patches", width=384, depth=2, kernel=7)
-    loss: LossParams = LossParams(unsupervised=0)
-    match: MatchParams = MatchParams(max_zoom=4, max_tilt=4, scales=(1,), contrast=0.8, refine=4)
+    data: DataParams = DataParams()
+    model: ModelParams = ModelParams()
+    loss: LossParams = LossParams()
+    match: MatchParams = MatchParams()
     train: TrainParams = TrainParams(
         steps=1000,
         batch_size=6,
@@ -71,14 +68,21 @@ def _pretrained(network: str, repository: str, unused: str) -> dict[str, Any]:
     start = {"path": f"hf://{repository}", "ignore": unused}
     return {
         "model": {"network": network},
+        "match": {"scales": [1]},  # a backbone on images of twice the size costs at least four times as much
         "train": {"module_init": {"net.backbone": start}, "module_lr": {"net.backbone": 2e-5}},
     }
 
 
+FORMAT_1 = {"data": {"colour": False}, "model": {"network": "convmixer"}, "match": {"max_tilt": 1, "contrast": 0}}
 PRESETS: dict[str, dict[str, Any]] = {
     "small": {},
     "resnet18": _pretrained("resnet18", "timm/resnet18.a1_in1k", r"\.(layer3|layer4|fc)\."),
     "dinov2": _pretrained("dinov2", "facebook/dinov2-small", r"\.layer\.([3-9]|1\d)\.|\.layernorm\.|mask_token"),
+    "convmixer": {
+        "data": {"colour": False, "crop": 64},
+        "model": {"network": "convmixer", "width": 64, "depth": 4, "kernel": 3},
+        "loss": {"unsupervised": 0.3},
+    },
     "full": {
         "data": {"crop": 256},
         "model": {"network": "convmixer", "width": 512, "depth": 7, "kernel": 9},

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from sidmill.engine import Headline, Progress, Watch
-from sidmill.recipes.built_in import BuiltIn, Predictor, Tensors
+from sidmill.recipes.built_in import BuiltIn, Predictor, Tensors, restored
 from sidmill.recipes.dense_descriptors.data import scenes, split
 from sidmill.recipes.dense_descriptors.evaluation import Pair, accuracy, baselines, draw_matches, learnt, pairs, scores
 from sidmill.recipes.dense_descriptors.losses import RankingLoss, cell_centres, pyramid_loss, training_points
 from sidmill.recipes.dense_descriptors.matching import Matches, match
 from sidmill.recipes.dense_descriptors.network import Network, build
-from sidmill.recipes.dense_descriptors.params import PRESETS, DenseDescriptorParams
+from sidmill.recipes.dense_descriptors.params import FORMAT_1, PRESETS, DenseDescriptorParams
 from sidmill.recipes.dense_descriptors.predict import predict
 from sidmill.recipes.dense_descriptors.warps import Crops, fit, project
 
@@ -27,13 +27,14 @@ MAX_VOLUME = 2**22  # correlations in one subgraph of the pyramid loss, unless a
 class DenseDescriptors(BuiltIn):
     Params = DenseDescriptorParams
     presets = PRESETS
+    format_1_params = FORMAT_1
     watch = {"best-mma": Watch("mma_3", higher_is_better=True)}  # noqa: RUF012
     extra_modules = ("matplotlib", "skimage")
 
     def __init__(self, params: DenseDescriptorParams, prepared: Tensors) -> None:
         super().__init__(params, prepared)
         self.net, self.ranking = build(params), RankingLoss(params.loss.memory)
-        self.initial_weights = {name: tensor.clone() for name, tensor in self.net.state_dict().items()}
+        self.random_weights = {name: tensor.clone() for name, tensor in self.net.state_dict().items()}
         photographs = [prepared[f"training/{index}"] for index in range(len(prepared["anchors"]))]
         self.crops = Crops(photographs, prepared["anchors"], params.data.crop, params.data.colour)
         self.validation_scenes, self.test_scenes = scenes(prepared, "validation"), scenes(prepared, "test")
@@ -94,9 +95,9 @@ class DenseDescriptors(BuiltIn):
         return {"matches": draw_matches(pair, self._validation_matches(pair))}
 
     def untrained(self) -> Network:
-        """The network as it started, but with batch-norm statistics of the training data, to be a fair baseline."""
+        """With random weights, but with batch-norm statistics of the training data, to be a fair baseline."""
         net, rng = build(self.params).to(self.device), np.random.default_rng(self.params.seed)
-        net.load_state_dict(self.initial_weights)
+        net.load_state_dict(self.random_weights)
         count = max(2, 2**17 // self.params.data.crop**2)
         views = self.crops.batch(rng.integers(len(self.crops), size=count), rng)["views"]
         for layer in net.modules():
@@ -122,9 +123,7 @@ class DenseDescriptors(BuiltIn):
 
     @classmethod
     def predictor(cls, params: DenseDescriptorParams, weights: Tensors) -> Predictor:
-        net = build(params)
-        net.load_state_dict({name: weights[f"net.{name}"] for name in net.state_dict()})
-        return partial(predict, net.eval(), params)
+        return partial(predict, restored(build(params), weights, "net."), params)
 
     def example(self) -> dict[str, np.ndarray]:
         """A small copy of a validation photograph, and the same after a quarter turn."""

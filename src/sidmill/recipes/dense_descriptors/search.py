@@ -36,7 +36,7 @@ def find_view(describe: Describe, first: Features, second: Features, params: Mat
         return SAME_VIEW
     if params.max_tilt == 1:
         return _vote(describe, first, second, params, (SEARCH_POINTS, SEARCH_POINTS))
-    nearby = params.model_copy(update={"max_zoom": min(params.max_zoom, VOTE_ZOOM)})
+    nearby = params.model_copy(update={"max_zoom": min(params.max_zoom, VOTE_ZOOM), "scales": (1,)})
     best, most = SAME_VIEW, -1.0
     for before, after in _starts(params):
         images = transformed(first, before), transformed(second, after)
@@ -47,7 +47,7 @@ def find_view(describe: Describe, first: Features, second: Features, params: Mat
             describe, one, other, nearby, [round(SEARCH_POINTS * (each / min(scales)) ** 2) for each in scales]
         )
         for _ in range(2):
-            view, share = _fit_affine(match(describe, one, other, view, params), view)
+            view, share = _fit_affine(match(describe, one, other, view, nearby), view)
         if share > most:
             best, most = after.inverse() @ view @ before, share
         if most >= ENOUGH:
