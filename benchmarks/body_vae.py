@@ -1,11 +1,13 @@
-"""Mean vertex error of `body_vae` and its baselines on held-out stretches of the generated body, over three seeds.
+"""Mean vertex error of `body_vae` and its baselines on actions that training never saw, over three seeds.
 
-    python -m benchmarks.body_vae
+    SIDMILL_DATA=FOLDER python -m benchmarks.body_vae
 
-The runs stay in work/bench-body_vae, so the same command resumes. A seed changes the data and the training.
+FOLDER holds `mocap`. The runs stay in work/bench-body_vae, so the same command resumes. A seed changes the training
+and the scanner's noise.
 """
 
 import json
+import os
 import statistics
 import time
 from collections.abc import Sequence
@@ -23,6 +25,7 @@ WORK = Path("work/bench-body_vae")
 SEEDS = (0, 1, 2)
 ROWS = {
     "model": ("`body_vae`", "pose and latent"),
+    "linear_pose_root_pca": ("linear correctives, and PCA in the root's frame", "pose and latent"),
     "linear_pose_pca": ("linear pose correctives, and PCA of their residual", "pose and latent"),
     "pca": ("PCA of the unskinned offsets", "pose and latent"),
     "pose_alone": ("`body_vae` with the latent at zero", "pose"),
@@ -42,7 +45,8 @@ class FromScratch(Tracker):
 
 def score(seed: int) -> dict[str, Any]:
     out, whole, began = WORK / f"seed-{seed}", FromScratch(), time.process_time()
-    metrics = train_recipe("body_vae", out, {"seed": seed}, trackers=[whole])
+    values = {"seed": seed, "data.path": str(Path(os.environ["SIDMILL_DATA"]) / "mocap")}
+    metrics = train_recipe("body_vae", out, values, trackers=[whole])
     clock = out / f"seconds-{metrics['fingerprint']}.json"
     if whole.seen:
         write_json(clock, time.process_time() - began)
@@ -56,11 +60,13 @@ def spread(values: list[float], digits: int) -> str:
 
 
 def main() -> None:
+    if "SIDMILL_DATA" not in os.environ:
+        raise SystemExit("Set SIDMILL_DATA to the folder that holds mocap.")
     runs = [score(seed) for seed in SEEDS]
-    print("| method | mesh made from | vertex error, mm | share of skinning's |\n|---|---|---|---|")
+    print("| method | mesh made from | vertex error, mm | against linear correctives and PCA |\n|---|---|---|---|")
     for key, (name, inputs) in ROWS.items():
-        share = statistics.mean(run[key] / run["skinning"] for run in runs)
-        print(f"| {name} | {inputs} | {spread([run[key] for run in runs], 3)} | {share:.1%} |")
+        share = statistics.mean(run[key] / run["linear_pose_pca"] - 1 for run in runs)
+        print(f"| {name} | {inputs} | {spread([run[key] for run in runs], 3)} | {share:+.1%} |")
     print(f"\nRoot mean square of the held-out latents: {spread([run['latent_rms'] for run in runs], 2)}")
     if seconds := [run["seconds"] for run in runs if run["seconds"]]:
         print(f"CPU seconds a seed, all stages: {statistics.mean(seconds):.0f}, threads: {torch.get_num_threads()}")

@@ -4,4 +4,4 @@ seed: 0
 preset: small  # or full, the paper's size
 
 data:
-  path: null  # an .npz of a skinned body and its posed meshes; null is a generated body
+  path: null  # an .npz of a skinned body and its posed meshes, or a folder of BVH files; null is a generated body

@@ -4,11 +4,15 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 from scipy.spatial.transform import Rotation
+from sklearn.decomposition import PCA
 
 from sidmill.commands.train import train_recipe
 from sidmill.engine import Progress
+from sidmill.engine.initial_weights import initial_weights
 from sidmill.errors import InputError
+from sidmill.params import overlay
 from sidmill.recipes import load
 from sidmill.recipes.body_vae.capture import read_capture
 from sidmill.recipes.body_vae.obj import write_obj
@@ -33,7 +37,7 @@ FULL_STEP = {"data": {"frames": 20, "vertices": 1000}, "train": {"batch_size": 2
 SHORT = {
     "data": {"frames": 500, "vertices": 300},
     "model": {"latent": 8, "width": 32, "basis": 32},
-    "train": {"steps": 150, "batch_size": 16, "lr": 1e-2, "warmup_steps": 10},
+    "train": {"steps": 60, "batch_size": 16, "lr": 1e-2, "warmup_steps": 10},
 }
 
 
@@ -87,6 +91,40 @@ def test_a_short_training_removes_most_of_the_error_of_skinning(out):
     assert baselines["linear_pose_pca"] < baselines["pca"] < baselines["skinning"] / 2
 
 
+def test_the_frame_is_the_one_in_which_the_offsets_are_simple(out):
+    assert json.loads((out / "metrics.json").read_text())["details"]["root_frame"] == 0  # this cloth turns with limbs
+
+
+@pytest.mark.parametrize("frame", ["rest", "root"])
+def test_before_training_the_model_is_pca_in_its_frame(tiny, frame):
+    recipe = started(parse(BodyVae, overlay(TINY, {"model.frame": frame}), "test"), tiny[1])
+    rotations, vertices = (tiny[1][name][recipe.frames["train"]] for name in ("rotations", "vertices"))
+    skin = recipe.model.rig(rotations)
+    turns = rotations[:, :1] if frame == "root" else skin.matrices.permute(0, 3, 1, 2)
+    rows = (turns.inverse() @ (vertices - skin.skinned)[..., None]).flatten(1).numpy()
+    pca = PCA(4, svd_solver="full").fit(rows)
+    offsets = torch.from_numpy(pca.inverse_transform(pca.transform(rows))).view(len(rows), -1, 3, 1)
+    found = recipe.model.decode(posed := recipe.model.posed(rotations), recipe.model.encode(posed, vertices)[0])
+    torch.testing.assert_close(found, skin.skinned + (turns @ offsets)[..., 0], atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "names", [{"encoder": "mlp", "frame": "root"}, {"decoder": "mlp", "surface": "none"}, {"correctives": "none"}]
+)
+def test_components_combine_by_name_and_each_starts_from_its_own_file(tiny, names, tmp_path):
+    params = parse(BodyVae, overlay(TINY, {"model": names}), "test")
+    recipe, sources = started(params, tiny[1]), {}
+    recipe.step(recipe.data().batch(np.arange(8), None), Progress(0, 12, 1, 16))["loss"].backward()
+    modules = {"encoder", "decoder", "correctives", "surface"} - {key for key, name in names.items() if name == "none"}
+    for name in modules:
+        assert any(each.grad is not None and each.grad.any() for each in recipe.get_submodule(name).parameters())
+        torch.save(recipe.get_submodule(name).state_dict(), tmp_path / f"{name}.pt")
+        sources[name] = {"path": str(tmp_path / f"{name}.pt")}
+    train = parse(BodyVae, {"train.module_init": sources}, "test").train
+    expected = {name: tensor for name, tensor in recipe.state_dict().items() if name.split(".")[0] in modules}
+    torch.testing.assert_close(initial_weights(BodyVae(params, tiny[1]), train), expected)
+
+
 def test_the_picture_shows_bodies(out):
     red, _, blue = np.asarray(Image.open(next(out.rglob("meshes/*.png"))).convert("RGB"), int).transpose(2, 0, 1)
     assert 0.03 < (red > blue + 15)[:, : red.shape[1] // 3].mean() < 0.5
@@ -94,7 +132,7 @@ def test_the_picture_shows_bodies(out):
 
 def test_the_weights_of_the_loss_ramp_by_step(tiny):
     recipe = started(*tiny)
-    for step, laplacian, kl in ((0, 0, 0), (3, 1 / 2, 2e-4 / 3), (12, 1, 2e-4)):
+    for step, laplacian, kl in ((0, 0, 0), (3, 0.3 / 2, 2e-4 / 3), (12, 0.3, 2e-4)):
         found = losses(recipe, step)
         assert found["loss"] == pytest.approx(found["vertex"] + laplacian * found["laplacian"] + kl * found["kl"])
 
@@ -127,6 +165,16 @@ def test_decoding_the_latent_of_a_mesh_gives_its_reconstruction(predict, example
     np.testing.assert_array_equal(mesh["faces"], example["faces"])
     assert abs(mesh["vertices"] - truth).mean() < abs(alone["vertices"] - truth).mean() / 2
     assert not alone["latent"].any()
+
+
+def test_refining_a_latent_brings_the_mesh_nearer(out, predict, example):
+    params = parse(BodyVae, overlay(SHORT, {"model.refine": 0}), "test")
+    given = {name: example[name] for name in ("poses", "vertices")}
+    meshes = [
+        each(given)["vertices"] for each in (predict, BodyVae.predictor(params, load_file(out / "model.safetensors")))
+    ]
+    refined, plain = (np.linalg.norm(mesh - example["vertices"], axis=2).mean() for mesh in meshes)
+    assert refined < plain
 
 
 def test_moving_the_whole_body_moves_the_mesh_and_keeps_the_latent(predict, example):

@@ -1,21 +1,40 @@
 """The first release's models of `dense_descriptors` and `body_vae`. See make_vision_models.py."""
 
+import json
 import tarfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file
 
 from sidmill import recipes
+from sidmill.engine.initial_weights import initial_weights
+from sidmill.params import overlay
+from sidmill.recipes.models import built_in, parse
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vision")
+    with tarfile.open(Path(__file__).parent / "vision-1.tar.gz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
 
 
 @pytest.mark.parametrize("name", ["dense_descriptors", "body_vae"])
-def test_a_model_predicts_as_it_did(name, tmp_path):
-    with tarfile.open(Path(__file__).parent / "vision-1.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    expected = np.load(tmp_path / name / "output.npz")
-    found = recipes.load(tmp_path / name)(dict(np.load(tmp_path / name / "input.npz")))
+def test_a_model_predicts_as_it_did(name, stored):
+    expected = np.load(stored / name / "output.npz")
+    found = recipes.load(stored / name)(dict(np.load(stored / name / "input.npz")))
     assert list(found) == list(expected)
     for key, array in found.items():
         assert array.size > 3
         np.testing.assert_allclose(array, expected[key], atol=2e-3)
+
+
+@pytest.mark.parametrize(("name", "preset"), [("dense_descriptors", "convmixer"), ("body_vae", "mlp")])
+def test_its_params_and_all_its_weights_start_a_run(name, preset, stored):
+    kind, weights = built_in(name), stored / name / "model.safetensors"
+    values = json.loads((stored / name / "model.json").read_text())["params"]
+    params = parse(kind, overlay(values, {"preset": preset, "train.init": {"path": str(weights)}}), "params")
+    assert initial_weights(kind(params, kind.prepare(params)), params.train).keys() == load_file(weights).keys()

@@ -4,6 +4,7 @@ The baselines model the unskinned offsets. Their rows are frames, with three col
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -11,7 +12,8 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 from sidmill.recipes.body_vae.capture import Capture, chunks
-from sidmill.recipes.body_vae.network import principal_components
+from sidmill.recipes.body_vae.components import principal_components
+from sidmill.recipes.body_vae.skinning import Skin
 from sidmill.recipes.pictures import figure, pixels
 
 PENALTIES = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0)  # of the ridge regression, per training frame
@@ -57,35 +59,57 @@ def on_device(capture: Capture, frames: Tensor) -> tuple[Tensor, Tensor]:
     return capture.rotations[frames].to(device), capture.vertices[frames].to(device)
 
 
-def unskinned(capture: Capture, frames: Tensor) -> Tensor:
+def unskinned(capture: Capture, frames: Tensor, root_frame: bool = False) -> Tensor:
     """Offsets from the template, (frames, vertices, 3), on the CPU."""
     pieces = (on_device(capture, chunk) for chunk in chunks(frames, capture.rig))
-    return torch.cat([capture.rig(rotations).offsets(vertices).mT.cpu() for rotations, vertices in pieces]).mT
+    return torch.cat([capture.rig(poses).offsets(vertices, root_frame).mT.cpu() for poses, vertices in pieces]).mT
+
+
+def suits_root_frame(capture: Capture, frames: Tensor, latent: int) -> bool:
+    """Whether PCA leaves less unexplained in the root's frame than in the rest frame."""
+    sample = frames[:: 1 + len(frames) // 1000]
+
+    def left(root_frame: bool) -> Tensor:
+        rows = unskinned(capture, sample, root_frame).mT.flatten(1)
+        return (rows - fit_pca(rows, latent)(rows)).unflatten(1, (3, -1)).square().sum(1).sqrt().mean()
+
+    return bool(left(True) < left(False))
 
 
 def linear_methods(capture: Capture, train: Tensor, validation: Tensor, latent: int) -> dict[str, Method]:
-    """The baselines, fitted on `train`. Each of the two regressions takes its best penalty on `validation`."""
-    rotations, rows = capture.rotations[train], unskinned(capture, train).mT.flatten(1)
+    """The baselines, fitted on `train`. Each regression takes its best penalty on `validation`."""
 
-    def skinned(correctives: Linear | None, pca: Linear | None) -> Method:
+    def corrected(correctives: Linear | None, rotations: Tensor) -> Skin:
+        skin = capture.rig(rotations)
+        if not correctives:
+            return skin
+        return replace(skin, skinned=skin.posed(correctives(rotations.cpu()).unflatten(1, (3, -1)).mT.to(rotations)))
+
+    def alone(correctives: Linear | None) -> Method:
+        return lambda rotations, _: corrected(correctives, rotations).skinned
+
+    def with_pca(correctives: Linear | None, root_frame: bool) -> Method:
+        def rows(skin: Skin, vertices: Tensor) -> Tensor:
+            return skin.offsets(vertices, root_frame).mT.flatten(1).cpu()
+
         def method(rotations: Tensor, vertices: Tensor) -> Tensor:
-            skin = capture.rig(rotations)
-            guess = correctives(rotations.cpu()) if correctives else torch.zeros(())
-            if pca:
-                guess = guess + pca(skin.offsets(vertices).mT.flatten(1).cpu() - guess)
-            return skin.posed(guess.unflatten(1, (3, -1)).mT.to(vertices.device))
+            skin = corrected(correctives, rotations)
+            return skin.posed(pca(rows(skin, vertices)).unflatten(1, (3, -1)).mT.to(vertices), root_frame)
 
+        pieces = (on_device(capture, chunk) for chunk in chunks(train, capture.rig))
+        pca = fit_pca(torch.cat([rows(corrected(correctives, poses), meshes) for poses, meshes in pieces]), latent)
         return method
 
     def error(method: Method) -> float:
         return float(distances(method, capture, validation).mean())
 
-    fits = list(ridge(rotations, rows))
+    fits = list(ridge(capture.rotations[train], unskinned(capture, train).mT.flatten(1)))
     return {
-        "skinning": lambda rotations, _: capture.rig(rotations).skinned,
-        "pca": skinned(None, fit_pca(rows, latent)),
-        "linear_pose_pca": min((skinned(fit, fit_pca(rows - fit(rotations), latent)) for fit in fits), key=error),
-        "linear_pose_alone": min((skinned(fit, None) for fit in fits), key=error),
+        "skinning": alone(None),
+        "pca": with_pca(None, False),
+        "linear_pose_pca": min((with_pca(fit, False) for fit in fits), key=error),
+        "linear_pose_root_pca": min((with_pca(fit, True) for fit in fits), key=error),
+        "linear_pose_alone": min(map(alone, fits), key=error),
     }
 
 

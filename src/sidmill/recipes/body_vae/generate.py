@@ -80,6 +80,16 @@ def joints() -> list[Joint]:
     return [HALF[name] if name in HALF else mirrored(HALF[name.replace("right", "left")]) for name in NAMES]
 
 
+def angle_ranges() -> np.ndarray:
+    """The least and the most of each joint's axis-angle rotation, in radians: (2, joints, 3)."""
+    return np.radians([(joint.low, joint.high) for joint in joints()]).swapaxes(0, 1)
+
+
+def tree() -> Tensor:
+    """Each joint's parent."""
+    return torch.tensor([NAMES.index(joint.parent) if joint.parent else -1 for joint in joints()])
+
+
 def mannequin(vertices: int) -> tuple[Rig, np.ndarray]:
     """A rig with roughly this many vertices, and their normals."""
     spacing = (SURFACE_AREA / vertices) ** 0.5
@@ -98,13 +108,12 @@ def mannequin(vertices: int) -> tuple[Rig, np.ndarray]:
     weights = np.exp(-distances / FALLOFF) @ np.eye(len(NAMES))[owners]
     weights[weights < np.sort(weights)[:, -4:-3]] = 0  # four joints to a vertex, as in most rigs
     weights /= weights.sum(1, keepdims=True)
-    tree = joints()
     rig = Rig(
         torch.tensor(points, dtype=torch.float32),
         torch.tensor(faces),
         torch.tensor(weights, dtype=torch.float32),
-        torch.tensor([NAMES.index(joint.parent) if joint.parent else -1 for joint in tree]),
-        torch.tensor([joint.at for joint in tree], dtype=torch.float32),
+        tree(),
+        torch.tensor([joint.at for joint in joints()], dtype=torch.float32),
     )
     return rig, _normals(points)
 
@@ -193,9 +202,9 @@ def generate(frames: int, vertices: int, seed: int) -> Capture:
     normals = torch.tensor(directions, dtype=torch.float32)
 
     bend = ndtr(_smooth_noise(rng, frames, len(NAMES), 3))  # uniform from 0 to 1, over each angle's range
-    low, high = np.radians([(joint.low, joint.high) for joint in joints()]).swapaxes(0, 1)
+    low, high = angle_ranges()
     rotations = rotation_matrices(torch.tensor(low + bend * (high - low), dtype=torch.float32))
-    heights = _muscles(rig.template, torch.tensor(bend, dtype=torch.float32))
+    heights = muscles(rig.template, torch.tensor(bend, dtype=torch.float32))
     modes, amounts = _cloth(rig, normals), torch.tensor(_smooth_noise(rng, frames, CLOTH_MODES), dtype=torch.float32)
 
     posed = torch.empty(frames, len(normals), 3)
@@ -215,7 +224,7 @@ def _smooth_noise(rng: np.random.Generator, frames: int, *shape: int) -> np.ndar
     return gaussian_filter1d(white, SMOOTHING, axis=0)[10:-10] * (2 * SMOOTHING * np.pi**0.5) ** 0.5
 
 
-def _muscles(template: Tensor, bend: Tensor) -> Tensor:
+def muscles(template: Tensor, bend: Tensor) -> Tensor:
     """Each vertex's rise along its normal, (frames, vertices)."""
     heights = torch.zeros(len(template), len(bend))
     for bulge in BULGES.values():
@@ -232,14 +241,19 @@ def _muscles(template: Tensor, bend: Tensor) -> Tensor:
     return heights.T
 
 
+def clothed(rig: Rig) -> Tensor:
+    """How far a shirt and trousers cover each vertex, from 0 to 1: (vertices, 1)."""
+    return rig.weights[:, [not name.endswith(UNCLOTHED) for name in NAMES]].sum(1, keepdim=True)
+
+
 def _cloth(rig: Rig, normals: Tensor) -> Tensor:
     """Waves over a shirt and trousers, (modes, vertices, 3). The weaker a mode, the shorter its wave."""
     rng = np.random.default_rng(0)
-    clothed = rig.weights[:, [not name.endswith(UNCLOTHED) for name in NAMES]].sum(1, keepdim=True)
+    covered = clothed(rig)
     modes = []
     for rank, wavelength in enumerate(np.geomspace(1200, 150, CLOTH_MODES), 1):
         heading, sway = torch.nn.functional.normalize(torch.tensor(rng.standard_normal((2, 3)), dtype=torch.float32))
         wave = torch.sin(2 * torch.pi * (rig.template @ heading / wavelength + rng.random()))
-        mode = clothed * wave[:, None] * (normals + sway / 2)
-        modes.append(CLOTH / rank * mode / (mode.square().sum() / clothed.sum()).sqrt())
+        mode = covered * wave[:, None] * (normals + sway / 2)
+        modes.append(CLOTH / rank * mode / (mode.square().sum() / covered.sum()).sqrt())
     return torch.stack(modes)

@@ -1,8 +1,8 @@
 """The model: unskin, encode to a Gaussian latent, decode latent and pose to offsets, and skin again."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,135 +11,70 @@ from torch import Tensor, nn
 from sidmill.errors import InputError
 from sidmill.recipes.arrays import given, given_shape, refuse_others
 from sidmill.recipes.body_vae.capture import chunks
+from sidmill.recipes.body_vae.components import DECODERS, ENCODERS, Basis, JointFeatures, LocalCorrectives, Surface
 from sidmill.recipes.body_vae.params import ModelParams
-from sidmill.recipes.body_vae.skinning import Rig, pose_rotations
+from sidmill.recipes.body_vae.skinning import Rig, Skin, pose_rotations, turn
 
 
-def principal_components(rows: Tensor, count: int) -> Tensor:
-    """The strongest `count` directions of centred `rows`, or as many as they have, as orthonormal rows."""
-    rank = min(count, len(rows) - 1, rows.shape[1])
-    # The randomised method is accurate only well short of the last direction that it looks for.
-    _, _, directions = torch.svd_lowrank(rows, min(rank + 24, *rows.shape), niter=2)
-    return directions.T[:rank]
+class Posed(NamedTuple):
+    """All that follows from some poses alone."""
+
+    skin: Skin  # with the correctives
+    features: Tensor
 
 
-JOINT_WIDTH = 32
-ENCODER_GAIN = 10  # the squares of all coordinates sum to 1, so most are far smaller than a network expects
+class Model(nn.Module):
+    """Its modules become the recipe's, so they are the names in `train.module_lr` and `train.module_init`."""
 
-
-class Basis(nn.Module):
-    """Offsets ↔ their coordinates along fixed principal components, in units of the offsets' spread.
-
-    With it, the networks need no weight per vertex, and do not depend on the unit of length.
-    """
-
-    def __init__(self, vertices: int, size: int) -> None:
+    def __init__(self, rig: Rig, params: ModelParams) -> None:
         super().__init__()
-        self.mean = nn.Parameter(torch.zeros(3 * vertices), requires_grad=False)
-        self.directions = nn.Parameter(torch.zeros(size, 3 * vertices), requires_grad=False)
-        self.spreads = nn.Parameter(torch.zeros(size), requires_grad=False)  # of each coordinate
-        self.scale = nn.Parameter(torch.ones(()), requires_grad=False)  # a vertex's RMS distance from its mean
-
-    def fit(self, offsets: Tensor, least_scale: float) -> None:
-        rows = offsets.mT.flatten(1)
-        self.mean.copy_(rows.mean(0))
-        rows = rows - self.mean
-        self.scale.copy_((3 * rows.square().mean()).sqrt().clamp(min=least_scale))
-        found = principal_components(rows / self.scale, len(self.directions))
-        self.directions[: len(found)] = found
-        self.spreads.copy_(self.coordinates(offsets).square().mean(0).sqrt())
-
-    def coordinates(self, offsets: Tensor) -> Tensor:
-        return (offsets.mT.flatten(1) - self.mean) @ self.directions.T / self._unit()
-
-    def offsets(self, coordinates: Tensor) -> Tensor:
-        with torch.autocast(coordinates.device.type, enabled=False):
-            return torch.addmm(self.mean, coordinates.float() * self._unit(), self.directions).unflatten(1, (3, -1)).mT
-
-    def _unit(self) -> Tensor:
-        return self.scale * (len(self.mean) / 3) ** 0.5
-
-
-class JointFeatures(nn.Module):
-    """A small network for each joint but the root, which sees that joint's rotation and its parent's.
-
-    Shape depends on nearby joints, so this needs few weights and generalises to unseen poses.
-    """
-
-    def __init__(self, parents: Tensor, features: int) -> None:
-        super().__init__()
-        count = len(parents) - 1
-        self.pairs: Tensor
-        self.register_buffer("pairs", torch.stack([torch.arange(1, count + 1), parents[1:]], 1), persistent=False)
-        self.first = nn.Parameter(torch.randn(count, 18, JOINT_WIDTH) / 2)
-        self.bias = nn.Parameter(torch.randn(count, 1, JOINT_WIDTH) / 2)
-        self.second = nn.Parameter(torch.randn(count, JOINT_WIDTH, features) / JOINT_WIDTH**0.5)
-
-    def forward(self, rotations: Tensor) -> Tensor:
-        bends = (rotations - torch.eye(3, device=rotations.device)).flatten(2)
-        bends[:, 0] = 0  # turning the whole body changes no shape
-        seen = bends[:, self.pairs].flatten(2).transpose(0, 1)  # (joints, frames, 18)
-        return (nn.functional.silu(self.bias.baddbmm(seen, self.first)) @ self.second).transpose(0, 1).flatten(1)
-
-
-class Residual(nn.Module):
-    """A linear map plus a network of two hidden layers, which starts at zero."""
-
-    def __init__(self, inputs: int, width: int, outputs: int) -> None:
-        super().__init__()
-        self.linear, last = nn.Linear(inputs, outputs), nn.Linear(width, outputs, bias=False)
-        nn.init.zeros_(last.weight)
-        self.deep = nn.Sequential(nn.Linear(inputs, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU(), last)
-
-    def forward(self, rows: Tensor) -> Tensor:
-        return (self.linear(rows) + self.deep(rows)).float()
-
-
-@dataclass(frozen=True)
-class Model:
-    """Its fields become the recipe's modules, so they are the names in `train.module_lr`."""
-
-    rig: Rig
-    basis: Basis
-    pose: JointFeatures
-    encoder: Residual
-    decoder: Residual
-
-    @classmethod
-    def build(cls, rig: Rig, params: ModelParams) -> Self:
         features = (len(rig.parents) - 1) * params.joint_features
-        return cls(
-            rig,
-            Basis(len(rig.template), params.basis),
-            JointFeatures(rig.parents, params.joint_features),
-            Residual(params.basis, params.width, 2 * params.latent),
-            Residual(params.latent + features, params.width, params.basis),
-        )
+        self.params, self.rig, self.basis = params, rig, Basis(len(rig.template), params.basis)
+        self.pose = JointFeatures(rig.parents, params.joint_features)
+        self.encoder = ENCODERS[params.encoder](params.basis, params.width, params.latent)
+        self.decoder = DECODERS[params.decoder](params.latent, features, params.width, params.basis)
+        self.correctives = LocalCorrectives(rig, params.joint_features) if params.correctives == "local" else None
+        self.surface = Surface(rig, params.width) if params.surface == "mlp" else None
 
-    def encode(self, offsets: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+    def posed(self, rotations: Tensor) -> Posed:
+        skin, features = self.rig(rotations), self.pose(rotations)
+        if self.correctives:
+            skin = replace(skin, skinned=skin.posed(self.basis.scale * self.correctives(features)))
+        return Posed(skin, features)
+
+    def encode(self, posed: Posed, vertices: Tensor) -> tuple[Tensor, Tensor]:
         """The latent's mean and log variance. The encoder sees only what the pose leaves unexplained."""
-        rest = self.basis.coordinates(offsets) - self._coordinates(None, features)
-        mean, log_variance = self.encoder(ENCODER_GAIN * rest).chunk(2, 1)
-        return mean, log_variance.clamp(max=10) - 4  # noise as wide as the prior would swamp the signal at first
+        with torch.no_grad():
+            seen = self.basis.coordinates(posed.skin.offsets(vertices, bool(self.basis.root_frame)))
+        zero = seen.new_zeros(len(seen), self.params.latent)
+        return self.encoder.encode(seen - self._coordinates(posed, zero), self.basis.spreads)
 
-    def decode(self, latent: Tensor | None, features: Tensor) -> Tensor:
-        """Offsets. With no latent it is zero, the prior's mean, and they follow from the pose alone."""
-        return self.basis.offsets(self._coordinates(latent, features))
+    def decode(self, posed: Posed, latent: Tensor) -> Tensor:
+        """Posed vertices."""
+        skin, scale = posed.skin, self.basis.scale
+        moved = skin.turned(self.basis.offsets(self._coordinates(posed, latent)), bool(self.basis.root_frame))
+        if self.surface:
+            moved = moved + skin.turned(scale * self.surface(turn(skin.matrices.transpose(1, 2), moved / scale)))
+        return skin.skinned + moved
 
     def reconstruct(self, rotations: Tensor, vertices: Tensor) -> tuple[Tensor, Tensor]:
-        """The posed vertices as the latent's mean gives them, and that mean."""
-        skin, features = self.rig(rotations), self.pose(rotations)
-        latent, _ = self.encode(skin.offsets(vertices), features)
-        return skin.posed(self.decode(latent, features)), latent
+        """The posed vertices as their latent gives them, and that latent."""
+        posed = self.posed(rotations)
+        latent, origin = (self.encode(posed, mesh)[0] for mesh in (vertices, posed.skin.skinned))
+        for _ in range(self.params.refine):  # reweighted least squares, which lowers the mean distance
+            errors = vertices - self.decode(posed, latent)
+            lengths = errors.square().sum(2, keepdim=True).sqrt() + 1e-6 * self.basis.scale
+            weights = 1.5 / (0.2 + lengths / lengths.mean(1, keepdim=True))
+            latent = latent + self.encode(posed, posed.skin.skinned + weights * errors)[0] - origin
+        return self.decode(posed, latent), latent
 
     def animate(self, rotations: Tensor, latent: Tensor | None = None) -> Tensor:
-        """Posed vertices."""
-        return self.rig(rotations).posed(self.decode(latent, self.pose(rotations)))
+        """Posed vertices. With no latent it is zero, the prior's mean, and they follow from the pose alone."""
+        zero = rotations.new_zeros(len(rotations), self.params.latent)
+        return self.decode(self.posed(rotations), zero if latent is None else latent)
 
-    def _coordinates(self, latent: Tensor | None, features: Tensor) -> Tensor:
-        if latent is None:
-            latent = features.new_zeros(len(features), self.encoder.linear.out_features // 2)
-        return self.decoder(torch.cat([latent, features], 1)) * self.basis.spreads
+    def _coordinates(self, posed: Posed, latent: Tensor) -> Tensor:
+        return self.decoder.decode(latent, posed.features) * self.basis.spreads
 
 
 class Laplacian(nn.Module):
@@ -190,7 +125,7 @@ def predict(model: Model, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         meshes, latents = zip(*(model.reconstruct(rotations[each], seen[each]) for each in pieces), strict=True)
         vertices, latent = torch.cat(meshes), torch.cat(latents)
     else:
-        shape = (count, model.encoder.linear.out_features // 2)
+        shape = (count, model.params.latent)
         latent = given(inputs, "latent", *shape) if "latent" in inputs else torch.zeros(shape)
         vertices = torch.cat([model.animate(rotations[each], latent[each]) for each in pieces])
     outputs = {"vertices": vertices + shift, "faces": rig.faces.clone(), "latent": latent}

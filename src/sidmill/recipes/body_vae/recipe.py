@@ -22,20 +22,30 @@ from sidmill.recipes.body_vae.capture import (
     split,
     write_capture,
 )
-from sidmill.recipes.body_vae.evaluation import comparison, distances, linear_methods, on_device, unskinned
+from sidmill.recipes.body_vae.evaluation import (
+    comparison,
+    distances,
+    linear_methods,
+    on_device,
+    suits_root_frame,
+    unskinned,
+)
 from sidmill.recipes.body_vae.generate import generate
 from sidmill.recipes.body_vae.network import Laplacian, Model, kl_from_prior, predict, ramp
 from sidmill.recipes.body_vae.obj import write_obj
-from sidmill.recipes.body_vae.params import FULL, BodyVaeParams
+from sidmill.recipes.body_vae.params import FULL, MLP, ORIGINAL, BodyVaeParams
+from sidmill.recipes.body_vae.simulate import from_bvh
 from sidmill.recipes.body_vae.skinning import Rig
-from sidmill.recipes.built_in import BuiltIn, Predictor, Tensors
+from sidmill.recipes.built_in import BuiltIn, Predictor, Tensors, restored
 
 log = logging.getLogger("sidmill")
 
 
 class BodyVae(BuiltIn):
     Params = BodyVaeParams
-    presets: ClassVar = {"small": {}, "full": FULL}
+    presets: ClassVar = {"small": {}, "mlp": MLP, "full": FULL}
+    format_1_params = ORIGINAL
+    later_tensors = ("basis.root_frame",)
     watch: Mapping[str, Watch] = {"best-error": Watch("vertex_error")}
 
     def __init__(self, params: BodyVaeParams, prepared: Tensors) -> None:
@@ -44,16 +54,20 @@ class BodyVae(BuiltIn):
         self.capture = Capture(rig, prepared["rotations"], prepared["vertices"], prepared["valid"])
         self.training_frames = prepared["train"]
         self.frames = {name: prepared[name][prepared["valid"][prepared[name]]] for name in SPLITS}
-        self.model = Model.build(rig, params.model)
-        for name, module in vars(self.model).items():
+        self.model: Model
+        vars(self)["model"] = Model(rig, params.model)  # not registered, so that its modules' names have no prefix
+        for name, module in self.model.named_children():
             self.add_module(name, module)
         self.laplacian = Laplacian(rig.faces, len(rig.template))
 
     @classmethod
     def prepare(cls, params: BodyVaeParams) -> Tensors:
-        data = params.data
-        capture = read_capture(*cls.inputs(params)) if data.path else generate(data.frames, data.vertices, params.seed)
-        splits = split(capture.valid, data.gap)
+        data, paths = params.data, cls.inputs(params)
+        if paths and (paths[0].is_dir() or paths[0].suffix.lower() == ".bvh"):
+            capture, splits = from_bvh(paths[0], data.gap, params.seed)
+        else:
+            capture = read_capture(*paths) if paths else generate(data.frames, data.vertices, params.seed)
+            splits = split(capture.valid, data.gap)
         counts = [int(capture.valid[frames].sum()) for frames in splits.values()]
         tracked = int(capture.valid.sum())
         log.info(
@@ -67,18 +81,23 @@ class BodyVae(BuiltIn):
         return Frames(self.capture, self.training_frames)
 
     def initialize(self) -> None:
-        offsets = unskinned(self.capture, self.frames["train"]).to(self.device)
-        self.model.basis.fit(offsets, least_scale=1e-6 * self.model.rig.size)
+        params, frames = self.params.model, self.frames["train"]
+        root_frame = (
+            suits_root_frame(self.capture, frames, params.latent) if params.frame == "auto" else params.frame == "root"
+        )
+        offsets = unskinned(self.capture, frames, root_frame).to(self.device)
+        self.model.basis.fit(offsets, root_frame, least_scale=1e-6 * self.model.rig.size)
 
     def step(self, batch: tuple[Tensor, Tensor], progress: Progress) -> dict[str, Tensor]:
         (rotations, vertices), model, weights = batch, self.model, self.params.loss
-        skin, features = model.rig(rotations), model.pose(rotations)
+        posed = model.posed(rotations)
         vertices = vertices.mT.contiguous().mT  # in memory as skinning lays out its results
-        mean, log_variance = model.encode(skin.offsets(vertices), features)
+        mean, log_variance = model.encode(posed, vertices)
         latent = mean + torch.randn_like(mean) * (log_variance / 2).exp()
-        error = (skin.posed(model.decode(latent, features)) - vertices) / model.basis.scale
+        error = (model.decode(posed, latent) - vertices) / model.basis.scale
 
-        vertex, laplacian = 3 * error.square().mean(), 3 * self.laplacian(error).square().mean()
+        squares, laplacian = error.mT.square().sum(1), 3 * self.laplacian(error).square().mean()
+        vertex = (squares if weights.vertex == "squared" else (squares + 1e-3).sqrt()).mean()
         kl = kl_from_prior(mean, log_variance).mean()
         loss = (
             vertex
@@ -111,13 +130,13 @@ class BodyVae(BuiltIn):
         latents = [self.model.reconstruct(*on_device(capture, chunk))[1] for chunk in chunks(test, capture.rig)]
         details = {name: errors.pop(name) for name in ("pose_alone", "linear_pose_alone")}
         details["latent_rms"] = float(torch.cat(latents).square().mean().sqrt())
+        details["root_frame"] = float(self.model.basis.root_frame)
         return Headline("vertex_error", False, errors.pop("model"), errors, details)
 
     @classmethod
     def predictor(cls, params: BodyVaeParams, weights: Tensors) -> Predictor:
-        model = Model.build(Rig(*(weights[f"rig.{name}"] for name in Rig.NAMES)), params.model)
-        torch.nn.ModuleDict(vars(model)).eval().load_state_dict(weights)
-        return partial(predict, model)
+        model = Model(Rig(*(weights[f"rig.{name}"] for name in Rig.NAMES)), params.model)
+        return partial(predict, restored(model, weights, ""))
 
     def example(self) -> dict[str, np.ndarray]:
         matrices = self.capture.rotations[self.frames["test"][0]].numpy()

@@ -42,18 +42,31 @@ class _ApplyMatrices(torch.autograd.Function):
         return None, apply_matrices(context.saved_tensors[0].transpose(1, 2), gradients[0])
 
 
+turn = _ApplyMatrices.apply
+
+
 @dataclass(frozen=True)
 class Skin:
-    """A rig in some poses. Offsets are from the template, in the rest pose, and of shape (frames, vertices, 3)."""
+    """A rig in some poses. Offsets are from the template, and of shape (frames, vertices, 3).
+
+    In the rest frame they turn with their limb, as muscles do. In the root's frame they turn with the whole body
+    alone, as does cloth that hangs and swings.
+    """
 
     matrices: Tensor  # (frames, 3, 3, vertices): each vertex's blend of its joints' rotations
+    root: Tensor  # (frames, 3, 3, 1): the root's rotation
     skinned: Tensor  # (frames, vertices, 3): the template in these poses
 
-    def posed(self, offsets: Tensor) -> Tensor:
-        return self.skinned + _ApplyMatrices.apply(self.matrices, offsets)
+    def turned(self, offsets: Tensor, root_frame: bool = False) -> Tensor:
+        return turn(self.root if root_frame else self.matrices, offsets)
 
-    def offsets(self, posed: Tensor) -> Tensor:
+    def posed(self, offsets: Tensor, root_frame: bool = False) -> Tensor:
+        return self.skinned + self.turned(offsets, root_frame)
+
+    def offsets(self, posed: Tensor, root_frame: bool = False) -> Tensor:
         """The inverse of `posed`."""
+        if root_frame:
+            return apply_matrices(self.root.transpose(1, 2), posed - self.skinned)
         (a, b, c), (d, e, f), (g, h, i) = (row.unbind(1) for row in self.matrices.unbind(1))
         cofactors = [
             *(e * i - f * h, c * h - b * i, b * f - c * e),
@@ -88,18 +101,31 @@ class Rig(nn.Module):
         """The diagonal of the template's bounding box."""
         return float((self.template.amax(0) - self.template.amin(0)).norm())
 
+    def normals(self) -> Tensor:
+        """Of the template's vertices. It is zero at one that is in no face."""
+        a, b, c = self.template[self.faces].unbind(1)
+        areas = torch.linalg.cross(b - a, c - a).repeat_interleave(3, 0)
+        sums = torch.zeros_like(self.template).index_add(0, self.faces.flatten(), areas)
+        return nn.functional.normalize(sums / self.size**2)
+
+    def transforms(self, rotations: Tensor) -> Tensor:
+        """How each joint moves the rest pose: (frames, joints, 4, 4)."""
+        pivots = self.joints[..., None]
+        local = rotations.new_zeros(*rotations.shape[:2], 4, 4)
+        local[..., :3, :3], local[..., :3, 3:], local[..., 3, 3] = rotations, pivots - rotations @ pivots, 1
+        chain = list(local.unbind(1))
+        for joint, parent in enumerate(self.parents.tolist()[1:], 1):
+            chain[joint] = chain[parent] @ chain[joint]
+        return torch.stack(chain, 1)
+
     def forward(self, rotations: Tensor) -> Skin:
         """`rotations` are (frames, joints, 3, 3), each about its joint's rest position and relative to its parent."""
         with torch.autocast(rotations.device.type, enabled=False):  # bfloat16 places a hand to within 4 mm
-            pivots = self.joints[..., None]
-            local = rotations.new_zeros(*rotations.shape[:2], 4, 4)
-            local[..., :3, :3], local[..., :3, 3:], local[..., 3, 3] = rotations, pivots - rotations @ pivots, 1
-            chain = list(local.unbind(1))
-            for joint, parent in enumerate(self.parents.tolist()[1:], 1):
-                chain[joint] = chain[parent] @ chain[joint]
-            blend = torch.stack(chain, -1)[:, :3].contiguous() @ self.weights.T  # (frames, 3, 4, vertices)
+            joints_last = self.transforms(rotations).permute(0, 2, 3, 1)[:, :3].contiguous()
+            blend = joints_last @ self.weights.T  # (frames, 3, 4, vertices)
         matrices = blend[:, :, :3]
-        return Skin(matrices, blend[:, :, 3].mT + apply_matrices(matrices, self.template[None]))
+        skinned = blend[:, :, 3].mT + apply_matrices(matrices, self.template[None])
+        return Skin(matrices, rotations[:, 0, :, :, None], skinned)
 
 
 def pose_rotations(poses: Tensor, joints: int, valid: Tensor | None = None) -> Tensor:
