@@ -61,7 +61,8 @@ def _read(path: Path, param: str) -> dict[str, "Tensor"]:
 
 def initial_weights(recipe: "nn.Module", train: TrainParams) -> dict[str, "Tensor"]:
     """The tensors that the params select and that fit `recipe`."""
-    own, later, found = recipe.state_dict(), getattr(recipe, "later_tensors", ()), {}
+    own, later = recipe.state_dict(), getattr(recipe, "later_tensors", ())
+    found: dict[str, Tensor] = {}
     for param, module, init in sources(train):
         found |= _fitting(own, later, param, module, init)
     return found

@@ -15,9 +15,20 @@ from sidmill.recipes.body_vae.skinning import Rig
 log = logging.getLogger("sidmill")
 
 BONES = {
-    "pelvis": "pelvis", "waist": "spine_01", "ribs": "spine_02", "chest": "spine_03", "neck": "neck_01",
-    "head": "head", "collar": "clavicle", "shoulder": "upperarm", "elbow": "lowerarm", "wrist": "hand",
-    "hip": "thigh", "knee": "calf", "ankle": "foot", "toes": "ball",
+    "pelvis": "pelvis",
+    "waist": "spine_01",
+    "ribs": "spine_02",
+    "chest": "spine_03",
+    "neck": "neck_01",
+    "head": "head",
+    "collar": "clavicle",
+    "shoulder": "upperarm",
+    "elbow": "lowerarm",
+    "wrist": "hand",
+    "hip": "thigh",
+    "knee": "calf",
+    "ankle": "foot",
+    "toes": "ball",
 }
 
 

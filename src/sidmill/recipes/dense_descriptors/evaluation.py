@@ -117,7 +117,7 @@ def baselines(pair: Pair, params: MatchParams) -> dict[str, Matches]:
 
 def scores(pair: Pair, by_method: Mapping[str, Matches]) -> list[dict[str, str | float]]:
     """A row for each method."""
-    where = {"sequence": pair.sequence, "image": pair.number}
+    where: dict[str, str | float] = {"sequence": pair.sequence, "image": pair.number}
     return [{**where, "method": name, **accuracy(matches, pair.homography)} for name, matches in by_method.items()]
 
 
