@@ -86,9 +86,11 @@ def test_an_update_holds_just_the_examples_that_the_old_release_lacks(shop, hist
             export(release, "sft", tmp_path / out, since=since)
 
 
-def test_options_that_cannot_apply_are_refused(named, released, tmp_path):
+def test_options_that_cannot_apply_are_refused(named, shop, released, tmp_path):
     for release, name, out, options, message in [
         (named, "csv", "ids.csv", {"since": named}, "--since is for --format sft"),
+        (named, "csv", "ids.csv", {"params": {"data": {"user_column": "who"}}}, "--format csv has none"),
+        (named, "sft", "sft", {"since": shop}, "does not descend from"),
         (named, "sft", "sft", {"history": 0}, "--history is 0"),
         (named, "sft", "train.jsonl", {}, "a folder of Parquet files"),
         ("matrix", "sft", "sft", {}, "has no titles"),

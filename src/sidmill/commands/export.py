@@ -60,11 +60,18 @@ def export_values(
             raise InputError(f"--{option} is for --format {' or '.join(TAKEN_BY[option])}, not {name}. Leave it out.")
         if option in ("history", "rows") and not (isinstance(value, int) and 1 <= value <= MOST_ROWS):
             raise InputError(f"--{option} is {value!r}. Give a whole number from 1 to {MOST_ROWS:,}.")
+    if values and name not in TAKEN_BY["interactions"]:
+        raise InputError(f"{source}: params only say how to read a log, and --format {name} has none. Leave them out.")
     release = release if isinstance(release, Release) else load(release)
     if isinstance(since, str | os.PathLike):
         given["since"] = since = load(since)
     if since and since.manifest["parent"] == release.name:
         raise InputError(f"--since: release {since.name} comes after {release.name}. Swap the two.")
+    if since and since.name != release.name and not release.manifest["parent"]:
+        raise InputError(
+            f"--since: release {release.name} does not descend from {since.name}, so its tokens mean other things. "
+            "Leave out --since, and train from the base model."
+        )
     if name in TAKEN_BY["interactions"]:
         given["interactions"] = _log(release, interactions, values, source, needed=name == "sft")
     return formats.export(release, name, out, formats.Options(**given))
