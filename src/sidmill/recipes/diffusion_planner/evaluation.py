@@ -94,7 +94,7 @@ def closed_loop_picture(planner: Planner, cloner: Policy, days: Days) -> np.ndar
     played = {
         "planner": play_planner(planner, days),
         "one plan": play_one_plan(planner, days, planner.sampling.requested_return),
-        "behaviour cloning": play(days, cloner),
+        "cloning": play(days, cloner),
     }
     drawn = figure(11, 3.4)
     scores, budget, bids = drawn.subplots(1, 3)
@@ -102,7 +102,7 @@ def closed_loop_picture(planner: Planner, cloner: Policy, days: Days) -> np.ndar
         scores.bar_label(scores.bar(name, mean_score(episodes), color=colour), fmt="%.4g")
         budget.plot(episodes.states[..., BUDGET_LEFT].mean(0), color=colour)
         bids.plot(episodes.actions[0], color=colour)
-    scores.set(title=f"Mean score on {len(days)} validation days")
+    scores.set(title=f"Mean score on {len(days)} validation days", ymargin=0.1)
     budget.set(title="Mean share of the budget left", xlabel="step")
     bids.set(title="Multiplier on the first day", xlabel="step")
     return pixels(drawn)

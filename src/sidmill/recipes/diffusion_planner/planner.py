@@ -79,7 +79,8 @@ class Planner(nn.Module):
         self.largest_action.copy_(log.actions[log.live].max())
         self.critic.fit_scales(log)
         bids = log.live.nonzero()
-        window = self.state_scale(log.around(*bids[:: 1 + len(bids) // MAX_FITTED].T, self.history, self.horizon))
+        episode, step = bids[:: 1 + len(bids) // MAX_FITTED].T
+        window = self.state_scale(log.around(episode, step, self.history, self.horizon))
         changes = window - window[:, self.history - 1, None]
         self.change_scale.copy_(changes.square().mean(0).sqrt().clamp_min(0.02))
 
