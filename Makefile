@@ -86,7 +86,7 @@ demo-retrain: $(call needs,run) ## Replay ten years of the demo catalog: frozen,
 
 # For work on sidmill itself. `sidmill init` leaves out this line and all below it.
 .PHONY: test lint bench lock
-dev_extras = team,ray,dense-descriptors,bench,dev
+dev_extras = $(run_extras),team,ray,dense-descriptors,bench,dev
 
 test: $(call needs,dev) ## Run the tests, in two processes [ARGS="tests/engine -x -n 0"]
 	$(python) -m pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
@@ -104,5 +104,5 @@ lock: $(call needs,dev) ## Write the installed versions to requirements.lock
 	$(python) -m pip list --format freeze --exclude sidmill --exclude pip --exclude uv | sed 's/+.*//' > requirements.lock
 
 .venv/installed-dev: pyproject.toml .venv/installed-torch
-	$(call install,--editable '.[$(run_extras),$(dev_extras)]')
+	$(call install,--editable '.[$(dev_extras)]')
 	@touch $@ .venv/installed-run
