@@ -11,6 +11,7 @@ stages:
       - src/sidmill/catalog
       - src/sidmill/hardware.py
       - src/sidmill/ids/prefixes.py
+      - src/sidmill/ids/tree.py
       - src/sidmill/params
       - src/sidmill/quantize
       - src/sidmill/release
@@ -69,6 +70,7 @@ stages:
       - src/sidmill/evaluate
       - src/sidmill/hardware.py
       - src/sidmill/ids/prefixes.py
+      - src/sidmill/ids/tree.py
       - src/sidmill/params
       - src/sidmill/project/reports.py
       - src/sidmill/quantize
@@ -91,6 +93,7 @@ stages:
         - src/sidmill/engine
         - src/sidmill/hardware.py
         - src/sidmill/ids/prefixes.py
+        - src/sidmill/ids/tree.py
         - src/sidmill/params
         - src/sidmill/quantize
         - src/sidmill/recommender

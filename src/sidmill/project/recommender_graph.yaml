@@ -12,6 +12,7 @@ stages:
       - src/sidmill/engine
       - src/sidmill/hardware.py
       - src/sidmill/ids/prefixes.py
+      - src/sidmill/ids/tree.py
       - src/sidmill/params
       - src/sidmill/quantize
       - src/sidmill/recommender
