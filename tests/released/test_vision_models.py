@@ -32,9 +32,9 @@ def test_a_model_predicts_as_it_did(name, stored):
         np.testing.assert_allclose(array, expected[key], atol=2e-3)
 
 
-@pytest.mark.parametrize(("name", "preset"), [("dense_descriptors", "convmixer"), ("body_vae", "mlp")])
-def test_its_params_and_all_its_weights_start_a_run(name, preset, stored):
+@pytest.mark.parametrize("name", ["dense_descriptors", "body_vae"])
+def test_its_params_and_all_its_weights_start_a_run(name, stored):
     kind, weights = built_in(name), stored / name / "model.safetensors"
     values = json.loads((stored / name / "model.json").read_text())["params"]
-    params = parse(kind, overlay(values, {"preset": preset, "train.init": {"path": str(weights)}}), "params")
+    params = parse(kind, overlay(values, {"preset": "small", "train.init": {"path": str(weights)}}), "params")
     assert initial_weights(kind(params, kind.prepare(params)), params.train).keys() == load_file(weights).keys()

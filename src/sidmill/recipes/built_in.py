@@ -1,7 +1,7 @@
 """What a recipe that ships with sidmill adds to `Recipe`, so that one pipeline prepares, serves and exports it."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -49,6 +49,11 @@ class BuiltIn(Recipe):
     @abstractmethod
     def example(self) -> dict[str, np.ndarray]:
         """A small input for the predictor."""
+
+    @classmethod
+    def format_1_preset(cls, tensors: Collection[str]) -> str | None:
+        """If `tensors` name the weights of a `small` network of format 1 that is no longer `small`: its preset now."""
+        return None
 
     def export(self, folder: Path) -> None:
         """Write samples for people to open, such as meshes, into the existing `folder`. Runs after `headline`."""

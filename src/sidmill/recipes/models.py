@@ -3,12 +3,16 @@
 import json
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from safetensors import SafetensorError, safe_open
+
 from sidmill.errors import InputError
 from sidmill.params import overlay
+from sidmill.params.run import InitParams
 from sidmill.params.section import Section
 from sidmill.storage import atomic, check_format, file_hash, write_json
 
@@ -48,7 +52,25 @@ def parse(kind: type["Recipe"], values: Mapping[str, Any], source: str) -> Any:
         if isinstance(field.default, Section)
     }
     given = {name: value for name, value in values.items() if value is not None or name not in defaults}
-    return kind.Params.parse(overlay(overlay(defaults, kind.presets.get(preset or "", {})), given), source)
+
+    def over(preset: str | None) -> Any:
+        return kind.Params.parse(overlay(overlay(defaults, kind.presets.get(preset or "", {})), given), source)
+
+    params = over(preset)
+    if params.train.init and preset in (None, "small") and (older := _format_1_preset(kind, params.train.init)):
+        return over(older)
+    return params
+
+
+def _format_1_preset(kind: Any, init: InitParams) -> str | None:
+    """The preset that keeps a params file working whose `train.init` names a model of format 1."""
+    from sidmill.engine.checkpoint import initial_weights_path
+
+    if not hasattr(kind, "format_1_preset"):
+        return None
+    with suppress(InputError, SafetensorError), safe_open(initial_weights_path(init), "numpy") as weights:
+        return kind.format_1_preset(weights.keys())
+    return None  # the engine says what is wrong with the file
 
 
 def save(folder: Path, name: str, params: Any, weights: Path) -> None:

@@ -1,7 +1,7 @@
 """The body model of audio2photoreal (arXiv 2401.01885), for geometry alone."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import ClassVar
@@ -59,6 +59,10 @@ class BodyVae(BuiltIn):
         for name, module in self.model.named_children():
             self.add_module(name, module)
         self.laplacian = Laplacian(rig.faces, len(rig.template))
+
+    @classmethod
+    def format_1_preset(cls, tensors: Collection[str]) -> str | None:
+        return "mlp" if "decoder.deep.0.weight" in tensors and "basis.root_frame" not in tensors else None
 
     @classmethod
     def prepare(cls, params: BodyVaeParams) -> Tensors:

@@ -1,6 +1,6 @@
 """The recipe: a descriptor for every pixel, trained on warped crops by a ranking loss and a pyramid loss."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -38,6 +38,10 @@ class DenseDescriptors(BuiltIn):
         photographs = [prepared[f"training/{index}"] for index in range(len(prepared["anchors"]))]
         self.crops = Crops(photographs, prepared["anchors"], params.data.crop, params.data.colour)
         self.validation_scenes, self.test_scenes = scenes(prepared, "validation"), scenes(prepared, "test")
+
+    @classmethod
+    def format_1_preset(cls, tensors: Collection[str]) -> str | None:
+        return "convmixer" if "net.mixers.0.space.weight" in tensors else None
 
     @classmethod
     def prepare(cls, params: DenseDescriptorParams) -> Tensors:
