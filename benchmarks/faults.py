@@ -23,6 +23,7 @@ import torch
 from torch import nn
 
 from sidmill.engine import Recipe, Rows, RunParams, Watch, checkpoint, prune, train, update
+from sidmill.engine.recorder import SPEED
 from sidmill.engine.run import Run
 from sidmill.tracking.mlflow_tracker import MlflowTracker
 from sidmill.tracking.store import Store
@@ -136,7 +137,9 @@ def outcome(project):
     with store.open() as client:
         runs = client.search_runs([store.experiment_id()])
         run_id = runs[0].info.run_id
-        history = [metric for key in runs[0].data.metrics for metric in client.get_metric_history(run_id, key)]
+        history = [
+            metric for key in runs[0].data.metrics.keys() - {SPEED} for metric in client.get_metric_history(run_id, key)
+        ]
         pictures = [(file.path, file.file_size) for file in client.list_artifacts(run_id, "pictures/weights")]
     return {
         "weights and checkpoints": {

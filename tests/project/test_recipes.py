@@ -35,7 +35,8 @@ def test_a_recipe_runs_through_the_flow_apart_from_semantic_ids(project, tmp_pat
     assert (run.info.status, run.data.metrics[f"test/{headline['metric']}"]) == ("FINISHED", headline["model"])
     assert pictures
     predict = recipes.load(project / "data/recipes/trajectory/models/best")
-    assert np.isfinite(*predict(project.read(f"{reports}/samples/input.json")["inputs"]).values()).all()
+    predicted = predict(project.read(f"{reports}/samples/input.json")["inputs"])
+    assert [np.isfinite(each).all() for each in predicted.values()] == [True] * 3
 
     write_tracks(tmp_path / "plaza.txt", 0.6)
     assert "recipes/trajectory/linked" in project.run("dvc", "status")

@@ -15,6 +15,7 @@ import pytest
 from toy import Crash, Line, Noisy, StopAt, params
 
 from sidmill.engine import train
+from sidmill.engine.recorder import SPEED
 from sidmill.engine.stopping import Interrupted
 from sidmill.errors import InputError
 from sidmill.tracking import registry
@@ -41,7 +42,7 @@ def logged(store):
     run = only_run(store)
     with store.open() as client:
         metrics = [each for key in run.data.metrics for each in client.get_metric_history(run.info.run_id, key)]
-    return sorted((metric.key, metric.step, metric.value) for metric in metrics)
+    return sorted((metric.key, metric.step, metric.value) for metric in metrics if metric.key != SPEED)  # a timing
 
 
 def expected(result):

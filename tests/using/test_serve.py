@@ -17,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import sidmill
 from sidmill.errors import InputError
+from sidmill.release.release import tokenizer_of
 from sidmill.serving.app import create_app
 from sidmill.serving.following import Follower
 from sidmill.serving.server import listen
@@ -221,6 +222,9 @@ def test_large_requests_take_turns_and_small_ones_pass_them(releases, monkeypatc
         return encode(texts, vectors, prefixes)
 
     monkeypatch.setattr(follower.served.finder, "encode", held)
+    monkeypatch.setattr(
+        "sidmill.serving.app.QUICK_WORK", tokenizer_of(follower.served.finder.release).work
+    )  # one vector
     large = json.dumps({"vectors": [[0] * 8] * 2}) + " " * 2**19
     with TestClient(create_app(follower)) as client, ThreadPoolExecutor(3) as pool:
         replies = [pool.submit(client.post, "/encode", content=large, headers=JSON) for _ in range(3)]
