@@ -45,6 +45,7 @@ def test_usage_counts_collisions_codes_and_perplexity():
     assert found == {"items": 4, "collision_rate": 0.25, "codes_used": [2, 2], "perplexity": [2, round(4 / 3**0.75, 2)]}
 
 
+@pytest.mark.slow
 def test_defaults_beat_level_by_level_kmeans_and_the_figures_are_the_reference_scorers(data, tmp_path):
     path, inter = data / "scientific/Scientific.emb-minilm-td.npy", data / "scientific/Scientific.inter.json"
     release = sidmill.fit(path, tmp_path / "out", interactions=inter, prepare={"collaborative_weight": 0})

@@ -68,6 +68,7 @@ def test_a_catalog_is_appended_to_refused_retrained_and_rolled_back(inside, pref
     assert "up to date" in project.run("dvc", "status", *project.folder.glob("releases/*.dvc"))
 
 
+@pytest.mark.slow
 def test_a_real_schedule_promotes_once_then_finds_nothing_to_do_and_gives_way_to_another_run(project):
     del project.environment["PREFECT_API_URL"]
     project.set({"retrain.cron": "* * * * * */10"})  # the sixth field is seconds

@@ -181,6 +181,7 @@ def test_a_logged_model_links_to_its_version_with_its_step_metrics_and_release(t
     assert best["step"] in eligible == [7, 8]
 
 
+@pytest.mark.slow
 def test_a_sweep_shares_the_prepared_data_and_ends_with_a_table_in_mlflow(project):
     project.set({"sweep.model": {"kind": ["rqkmeans"], "codebook_sizes": [[8, 8, 8], [16, 16, 16]]}})
     output = project.run("make", "sweep")

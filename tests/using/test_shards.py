@@ -53,6 +53,7 @@ def test_shards_get_the_vectors_and_codes_of_the_whole_catalog(shards, params, r
         assert joined(tmp_path / "codes").rows() == expected
 
 
+@pytest.mark.slow
 def test_ray_writes_the_bytes_of_one_process_and_keeps_a_gpus_process(shards, params, release, tmp_path, monkeypatch):
     pytest.importorskip("ray")
     from sidmill.engine.launchers.ray import cluster
