@@ -8,15 +8,22 @@ stages:
     cmd: ${stage} prepare
     deps:
       - data/raw
+      - src/sidmill/addresses.py
       - src/sidmill/catalog
+      - src/sidmill/embed
       - src/sidmill/hardware.py
-      - src/sidmill/ids/prefixes.py
-      - src/sidmill/ids/tree.py
+      - src/sidmill/ids.py
+      - src/sidmill/item_numbers.py
+      - src/sidmill/migrate
       - src/sidmill/params
-      - src/sidmill/quantize
+      - src/sidmill/progress.py
       - src/sidmill/release
+      - src/sidmill/search
       - src/sidmill/stages/identity.py
       - src/sidmill/stages/prepare.py
+      - src/sidmill/tables
+      - src/sidmill/tiles.py
+      - src/sidmill/tokenizer/frozen.py
     params: [seed, data, encoder, prepare]
     outs: [data/prepared]
 
@@ -25,18 +32,26 @@ stages:
     cmd: ${stage} train
     deps:
       - data/prepared
+      - src/sidmill/addresses.py
       - src/sidmill/catalog
+      - src/sidmill/embed
       - src/sidmill/engine
       - src/sidmill/hardware.py
-      - src/sidmill/ids
+      - src/sidmill/ids.py
+      - src/sidmill/item_numbers.py
+      - src/sidmill/migrate
       - src/sidmill/params
-      - src/sidmill/quantize
+      - src/sidmill/progress.py
       - src/sidmill/recipes/built_in.py
-      - src/sidmill/recipes/semantic_ids
       - src/sidmill/release
+      - src/sidmill/search
+      - src/sidmill/stages/choice.py
       - src/sidmill/stages/identity.py
       - src/sidmill/stages/prepare.py
       - src/sidmill/stages/train.py
+      - src/sidmill/tables
+      - src/sidmill/tiles.py
+      - src/sidmill/tokenizer
     params: [seed, preset, model, train, release, runtime.workers]
     outs: [data/models]
 
@@ -46,15 +61,25 @@ stages:
     deps:
       - data/prepared
       - data/models
+      - src/sidmill/addresses.py
       - src/sidmill/catalog
+      - src/sidmill/embed
       - src/sidmill/hardware.py
-      - src/sidmill/ids
+      - src/sidmill/ids.py
+      - src/sidmill/item_numbers.py
+      - src/sidmill/migrate
       - src/sidmill/params
-      - src/sidmill/quantize
+      - src/sidmill/progress.py
       - src/sidmill/release
+      - src/sidmill/search
       - src/sidmill/stages/assign.py
+      - src/sidmill/stages/choice.py
       - src/sidmill/stages/identity.py
       - src/sidmill/stages/prepare.py
+      - src/sidmill/tables
+      - src/sidmill/tiles.py
+      - src/sidmill/tokenizer
+      - src/sidmill/version.py
     params: [seed, preset, data, encoder, prepare, model, train, release]  # the manifest records them all
     outs: [data/assigned]
 
@@ -65,42 +90,55 @@ stages:
       - data/prepared
       - data/models
       - data/assigned
+      - src/sidmill/addresses.py
       - src/sidmill/catalog
+      - src/sidmill/embed
       - src/sidmill/engine
       - src/sidmill/evaluate
       - src/sidmill/hardware.py
-      - src/sidmill/ids/prefixes.py
-      - src/sidmill/ids/tree.py
+      - src/sidmill/ids.py
+      - src/sidmill/item_numbers.py
+      - src/sidmill/migrate
       - src/sidmill/params
+      - src/sidmill/progress.py
       - src/sidmill/project/reports.py
-      - src/sidmill/quantize
       - src/sidmill/recipes/built_in.py
       - src/sidmill/release
+      - src/sidmill/search
       - src/sidmill/stages/evaluate.py
       - src/sidmill/stages/identity.py
       - src/sidmill/stages/prepare.py
+      - src/sidmill/tables
+      - src/sidmill/tiles.py
+      - src/sidmill/tokenizer
+      - src/sidmill/version.py
     outs: [data/release, data/reports]
 
   recommend:
-    foreach: ${recommend.seeds}  # none by default
+    foreach: ${recommender.audit.seeds}  # none by default
     do:
       desc: Train a generative retriever on the IDs, and score it beside baselines.
       cmd: ${stage} recommend --seed ${item}
       deps:
         - data/prepared
         - data/release
+        - src/sidmill/addresses.py
         - src/sidmill/catalog
+        - src/sidmill/embed
         - src/sidmill/engine
         - src/sidmill/hardware.py
-        - src/sidmill/ids/prefixes.py
-        - src/sidmill/ids/tree.py
+        - src/sidmill/ids.py
+        - src/sidmill/item_numbers.py
+        - src/sidmill/migrate
         - src/sidmill/params
-        - src/sidmill/quantize
+        - src/sidmill/progress.py
         - src/sidmill/recommender
         - src/sidmill/release
-        - src/sidmill/stages/identity.py
-        - src/sidmill/stages/recommend.py
-      params: [prepare, retriever, runtime.workers]
+        - src/sidmill/search
+        - src/sidmill/tables
+        - src/sidmill/tiles.py
+        - src/sidmill/tokenizer
+      params: [prepare, recommender.audit, runtime.workers]
       metrics: ["data/recommend/seed-${item}.json"]
 
   prune:

@@ -1,5 +1,5 @@
 # What the pipeline runs on. A param that is left out has its default, but DVC needs every heading to stay.
-format_version: 1
+format_version: 2
 seed: 0
 preset: null  # lcrec gives LC-Rec's settings, wherever this file does not give its own
 
@@ -14,9 +14,7 @@ encoder:
 prepare:
   holdout: 0.02  # the share of items that training never sees
 
-model:
-  kind: rqvae  # or rqkmeans
-  codebook_sizes: [256, 256, 256]
+model:  # the catalog's size chooses `kind` and `codebook_sizes`, unless you set them here
   prefix_columns: []  # such as [market, category]: each gives a leading token
 
 train:
@@ -30,15 +28,11 @@ release:
   max_churn: 0.05  # the share of old items whose ID may change
   max_retired: 0.25  # the share of old items that a catalog may lack
 
-recommend:
-  seeds: []  # [0] adds a stage that judges the IDs by training a retriever on the interactions
-  keep: false  # true trains a recommender, which is promoted with each release
-
-retriever:
-  random_ids: false  # true also trains it on random IDs, as a baseline
-
 recommender:
-  filter_seen: true  # false lets it recommend what a user has had already
+  keep: false  # true trains a recommender, which is promoted with each release
+  audit:
+    seeds: []  # [0] adds a stage that judges the IDs by training a retriever on the interactions
+    random_ids: false  # true also trains it on random IDs, as a baseline
 
 runtime:
   device: auto  # CUDA, then MPS, then the CPU

@@ -1,11 +1,12 @@
-"""Mean vertex error of `body_vae` and its baselines on actions that training never saw, over three seeds.
+"""Mean vertex error of `body_vae` and its baselines: on actions that training never saw, and on the mannequin.
 
-    SIDMILL_DATA=FOLDER python -m benchmarks.body_vae
+    SIDMILL_DATA=FOLDER python -m benchmarks.body_vae [--seeds 3] [mocap] [mannequin]
 
 FOLDER holds `mocap`. The runs stay in work/bench-body_vae, so the same command resumes. A seed changes the training
-and the scanner's noise.
+and the scanner's noise, and the mannequin's motion.
 """
 
+import argparse
 import json
 import os
 import statistics
@@ -22,7 +23,6 @@ from sidmill.engine.tracker import Tracker
 from sidmill.storage import write_json
 
 WORK = Path("work/bench-body_vae")
-SEEDS = (0, 1, 2)
 ROWS = {
     "model": ("`body_vae`", "pose and latent"),
     "linear_pose_root_pca": ("linear correctives, and PCA in the root's frame", "pose and latent"),
@@ -43,9 +43,9 @@ class FromScratch(Tracker):
         self.seen = not history
 
 
-def score(seed: int) -> dict[str, Any]:
-    out, whole, began = WORK / f"seed-{seed}", FromScratch(), time.process_time()
-    values = {"seed": seed, "data.path": str(Path(os.environ["SIDMILL_DATA"]) / "mocap")}
+def score(data: str, seed: int) -> dict[str, Any]:
+    out, whole, began = WORK / f"{data}-seed{seed}", FromScratch(), time.process_time()
+    values = {"seed": seed, "data.path": str(Path(os.environ["SIDMILL_DATA"], data)) if data == "mocap" else None}
     metrics = train_recipe("body_vae", out, values, trackers=[whole])
     clock = out / f"seconds-{metrics['fingerprint']}.json"
     if whole.seen:
@@ -56,13 +56,10 @@ def score(seed: int) -> dict[str, Any]:
 
 
 def spread(values: list[float], digits: int) -> str:
-    return f"{statistics.mean(values):.{digits}f} ± {statistics.stdev(values):.{digits}f}"
+    return f"{statistics.mean(values):.{digits}f}" + (f" ± {statistics.stdev(values):.{digits}f}" if values[1:] else "")
 
 
-def main() -> None:
-    if "SIDMILL_DATA" not in os.environ:
-        raise SystemExit("Set SIDMILL_DATA to the folder that holds mocap.")
-    runs = [score(seed) for seed in SEEDS]
+def report(runs: Sequence[dict[str, Any]]) -> None:
     print("| method | mesh made from | vertex error, mm | against linear correctives and PCA |\n|---|---|---|---|")
     for key, (name, inputs) in ROWS.items():
         share = statistics.mean(run[key] / run["linear_pose_pca"] - 1 for run in runs)
@@ -70,6 +67,18 @@ def main() -> None:
     print(f"\nRoot mean square of the held-out latents: {spread([run['latent_rms'] for run in runs], 2)}")
     if seconds := [run["seconds"] for run in runs if run["seconds"]]:
         print(f"CPU seconds a seed, all stages: {statistics.mean(seconds):.0f}, threads: {torch.get_num_threads()}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", nargs="*", default=["mocap", "mannequin"])
+    parser.add_argument("--seeds", type=int, default=3)
+    arguments = parser.parse_args()
+    if "mocap" in arguments.data and "SIDMILL_DATA" not in os.environ:
+        parser.error("set SIDMILL_DATA")
+    for data in arguments.data:
+        print(f"\n{data}\n")
+        report([score(data, seed) for seed in range(arguments.seeds)])
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
 """Dense descriptors beside their baselines, on Oxford's sequences and on hard warps of two held-out photographs.
 
-    SIDMILL_DATA=FOLDER python -m benchmarks.dense_descriptors [--variants]
+    SIDMILL_DATA=FOLDER python -m benchmarks.dense_descriptors [--seeds 3] [--variants [NAME ...]]
 
-FOLDER holds `oxford`. It trains three seeds. With --variants it trains one seed of each variant, and matches under
-the true view. Runs and scores are kept in work/bench-dense_descriptors, so the same command resumes.
+FOLDER holds `oxford`. With --variants it trains one seed of each variant for 300 steps, and matches under the true
+view. Runs and scores are kept in work/bench-dense_descriptors, so the same command resumes.
 """
 
 import argparse
@@ -26,18 +26,19 @@ from sidmill.recipes.dense_descriptors.warps import CHANGES
 from sidmill.recipes.models import parse
 
 WORK = Path("work/bench-dense_descriptors")
-SEEDS = (0, 1, 2)
-VARIANTS = {
+OXFORD = Path(os.environ.get("SIDMILL_DATA", ""), "oxford")
+VARIANTS: dict[str, dict[str, Any]] = {
     "small": {},
+    "resnet18": {"preset": "resnet18"},
     "unsupervised": {"loss.unsupervised": 0.3},
-    **{f"{name}_short": {"preset": name, "train.steps": 300} for name in ("small", "resnet18", "dinov2")},
+    **{f"pairs_{name}": {"data.pairs": str(OXFORD / name)} for name in ("boat", "graf")},  # no homography is read
 }
 
 
 @cache
 def test_pairs() -> list[Pair]:
     """The same for every run."""
-    oxford = {"data.path": str(Path(os.environ["SIDMILL_DATA"]) / "oxford")}
+    oxford = {"data.path": str(OXFORD)}
     prepared = (DenseDescriptors.prepare(parse(DenseDescriptors, values, "params")) for values in (oxford, {}))
     return [pair for each in prepared for pair in pairs(scenes(each, "test"), torch.device("cpu"))]
 
@@ -68,7 +69,7 @@ def model(seed: int) -> pl.DataFrame:
 
 
 def variant(name: str) -> pl.DataFrame:
-    recipe = trained(name, {**VARIANTS[name], "match.scales": [1]})
+    recipe = trained(name, {**VARIANTS[name], "train.steps": 300, "match.scales": [1]})
 
     def methods(pair: Pair) -> dict[str, Matches]:
         return {name: match(recipe.net.describe, pair.first, pair.second, pair.true_view, recipe.params.match)}
@@ -94,16 +95,17 @@ def table(rows: pl.DataFrame) -> Iterator[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--variants", action="store_true")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--variants", nargs="*", choices=list(VARIANTS))
     arguments = parser.parse_args()
     if "SIDMILL_DATA" not in os.environ:
         parser.error("Set SIDMILL_DATA to the folder that holds oxford.")
     WORK.mkdir(parents=True, exist_ok=True)
-    if arguments.variants:
-        rows = pl.concat(map(variant, VARIANTS))
+    if arguments.variants is not None:
+        rows = pl.concat(map(variant, arguments.variants or VARIANTS))
     else:
         fixed = scored("baselines", partial(baselines, params=DenseDescriptors.Params().match)).with_columns(seed=0)
-        rows = pl.concat([*map(model, SEEDS), fixed])
+        rows = pl.concat([*map(model, range(arguments.seeds)), fixed])
 
     warped = pl.col("sequence").str.ends_with(".png")
     print(*table(rows.filter(~warped).with_columns(kind=pl.format("{} 1→{}", "sequence", "image"))), "", sep="\n")

@@ -19,7 +19,7 @@ import torch
 
 import sidmill
 from sidmill.engine import checkpoint, gather_over_ranks
-from sidmill.recipes.semantic_ids.recipe import SemanticIds
+from sidmill.tokenizer.recipe import SemanticIds
 
 SETUPS = {
     "one process": {},

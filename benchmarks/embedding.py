@@ -20,8 +20,8 @@ from pathlib import Path
 
 import numpy as np
 
-from sidmill.catalog.embed import embed, encoder_revision
 from sidmill.catalog.items import read_catalog
+from sidmill.embed.texts import embed, encoder_revision
 from sidmill.params.data import DataParams, EncoderParams
 
 WARM_UP = ["A title that is not in the catalog"]

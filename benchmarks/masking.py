@@ -14,8 +14,7 @@ import transformers as hf
 
 import sidmill
 from sidmill import lm
-from sidmill.formats.trie import vocabulary
-from sidmill.ids.prefixes import code_columns
+from sidmill.ids import code_columns, vocabulary
 from sidmill.release.files import parquet_bytes
 
 ITEMS, SIZES, PROMPTS, BEAMS, HISTORY = 1_000_000, [256, 256, 256], 64, 20, 20
@@ -56,7 +55,7 @@ def compare(release, name, kind, shape):
     """
     torch.manual_seed(0)
     tokenizer = hf.AutoTokenizer.from_pretrained(name)
-    tokenizer.add_tokens([token for level in vocabulary(release) for token in level])
+    tokenizer.add_tokens([token for level in vocabulary(SIZES) for token in level])
     model = kind(kind.config_class(vocab_size=len(tokenizer), decoder_start_token_id=2, **shape)).eval()
     seen = np.random.default_rng(0).integers(ITEMS, size=(PROMPTS, HISTORY))
     inputs = tokenizer(["".join(release.tokens(keys[0])) for keys in seen], return_tensors="pt")

@@ -9,7 +9,6 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, wait
 from pathlib import Path
-from unittest.mock import patch
 
 
 def _anonymous(pid):
@@ -18,9 +17,9 @@ def _anonymous(pid):
     return int(found[1]) * 1024 if found else 0
 
 
-def call(function, *arguments, patience=math.inf, environment=()):
+def call(function, *arguments, patience=math.inf):
     """The result, and the peak of anonymous memory, sampled twenty times a second. After `patience` seconds, None."""
-    with patch.dict(os.environ, environment), ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         future, peak, start = pool.submit(function, *arguments), 0, time.perf_counter()
         (worker,) = multiprocessing.active_children()
         while not wait([future], 0.05).done:
@@ -43,6 +42,18 @@ def command(line, folder=None):
             output.seek(0)
             raise SystemExit(f"{line} failed:\n{output.read()}")
     return time.perf_counter() - start, peak
+
+
+def heading(*names):
+    print(f"\n| {' | '.join(names)} |\n{'|---' * len(names)}|".replace("|  |", "| |"), flush=True)
+
+
+def let_threads_spin():
+    """Give a peer its own defaults, which importing sidmill changes. Call this before the peer is imported."""
+    from sidmill.threads import SLEEP_WHEN_IDLE
+
+    for name in SLEEP_WHEN_IDLE:
+        os.environ.pop(name, None)
 
 
 def warm(path):

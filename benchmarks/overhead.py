@@ -22,7 +22,7 @@ from torch import nn
 
 from sidmill.engine import Progress, Recipe, Rows, RunParams, Watch, train
 from sidmill.params.model import SemanticParams
-from sidmill.recipes.semantic_ids.recipe import Examples, SemanticIds
+from sidmill.tokenizer.recipe import Examples, SemanticIds
 from sidmill.tracking.tensorboard import TensorBoardTracker
 
 

@@ -15,7 +15,7 @@ from vector_quantize_pytorch import ResidualVQ
 
 import sidmill
 from benchmarks.catalogs import public_vectors
-from sidmill.evaluate.quality import neighbour_recall, score
+from sidmill.evaluate.quality import neighbour_recalls, score
 
 QUIET = {"runtime.progress": False}
 
@@ -85,7 +85,7 @@ def left_out(vectors, whole):
     codes = np.empty_like(whole)
     codes[known], codes[later] = release.ids, release.encode(vectors[later])
     for name, queries in {"all items": None, "that tenth alone": later}.items():
-        before, after = (neighbour_recall(vectors, each, queries) for each in (whole, codes))
+        before, after = (neighbour_recalls(vectors, each, queries).mean() for each in (whole, codes))
         print(f"With a tenth left out and encoded afterwards, neighbour recall of {name}: {before:.3f} → {after:.3f}")
 
 

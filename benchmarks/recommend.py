@@ -26,9 +26,10 @@ from sidmill import params as schema
 from sidmill.catalog.interactions import read_interactions
 from sidmill.engine.run import Record, Run
 from sidmill.engine.tracker import Outcome, Tracker
-from sidmill.ids.prefixes import collision_rate
+from sidmill.ids import collision_rate
 from sidmill.params.data import DataParams
-from sidmill.stages.recommend import METHODS, random_ids, recommend
+from sidmill.recommender.audit import audit_ids, random_ids
+from sidmill.recommender.table import LABELS
 from sidmill.storage import fingerprint, write_json
 
 COLLABORATIVE, TEXT, RANDOM = "sidmill, collaborative", "sidmill, text only", "random IDs"
@@ -108,11 +109,13 @@ class Bench:
 
     def score(self, entry: Entry, seed: int) -> dict[str, Any]:
         codes = self.codes(entry.ids, seed)
-        params = schema.parse(schema.overlay(self.values, {"seed": seed, "retriever.filter_seen": entry.filter_seen}))
-        kept = self.work / f"score-{fingerprint([codes.tolist(), seed, params.retriever.model_dump()])}.json"
+        own = {"seed": seed, "recommender.audit.filter_seen": entry.filter_seen}
+        params = schema.parse(schema.overlay(self.values, own))
+        audit = params.recommender.audit.model_dump()
+        kept = self.work / f"score-{fingerprint([codes.tolist(), seed, audit])}.json"
         if not kept.exists():
             clock = Clock()
-            result = recommend(codes, self.interactions, params, self.work / "runs", [clock])
+            result = audit_ids(codes, self.interactions, params, self.work / "runs", [clock])
             facts = {"ids": entry.ids, "seed": seed, "tokens": codes.shape[1], "collisions": collision_rate(codes)}
             write_json(kept, result | facts | {"seconds": clock.seconds})
         return json.loads(kept.read_bytes())
@@ -129,7 +132,7 @@ def table(scores: Mapping[Entry, list[dict[str, Any]]]) -> Iterator[str]:
         yield f"| {entry.label} | {facts} | {cells([run['retriever'] for run in runs])} | {cost} |"
     first = next(iter(scores.values()))[0]
     for method in ("item_knn", "popularity"):
-        yield f"| {METHODS[method]} | | | | {cells([first[method]])} | |"
+        yield f"| {LABELS.get(method, method)} | | | | {cells([first[method]])} | |"
     yield f"\n{', '.join(f'{name}: {value}' for name, value in first['protocol'].items())}"
 
 
@@ -151,8 +154,8 @@ def main() -> None:
     if "SIDMILL_DATA" not in os.environ:
         parser.error("set SIDMILL_DATA")
 
-    values = schema.gather(None, arguments.settings)
-    print(f"{schema.parse(values).retriever}, threads: {torch.get_num_threads()}")
+    values = schema.gather(None, arguments.settings).values
+    print(f"{schema.parse(values).recommender.audit}, threads: {torch.get_num_threads()}")
     for name, entries in TABLES.items():
         if chosen := [entry for entry in entries if arguments.only in f"{name} {entry.label}"]:
             bench = Bench(name, Path(os.environ["SIDMILL_DATA"]), arguments.work, values)

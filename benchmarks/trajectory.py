@@ -1,9 +1,8 @@
-"""The trajectory recipe at its small preset, with each ETH/UCY scene left out in turn.
+"""The trajectory recipe at its small preset: on the highway US-101, and with each ETH/UCY scene left out in turn.
 
-    SIDMILL_DATA=FOLDER python -m benchmarks.trajectory
+    SIDMILL_DATA=FOLDER python -m benchmarks.trajectory [--seeds 3] [us101] [eth_ucy]
 
-For each scene, the settings are those that do best on the other recordings' validation windows with the first seed.
-FOLDER holds `eth_ucy`. The runs are kept in work/bench-trajectory, so the same command resumes.
+FOLDER holds `ngsim` and `eth_ucy`. The runs are kept in work/bench-trajectory, so the same command resumes.
 """
 
 import argparse
@@ -18,41 +17,28 @@ from sidmill.commands.train import train_recipe
 from sidmill.storage import write_json
 
 WORK = Path("work/bench-trajectory")
-SEEDS = (0, 1, 2)
-SCENES = ("eth", "hotel", "univ", "zara1", "zara2")
-SETTINGS = {
-    "default": {},
-    "unaugmented": {"augment": {"scale": 1, "noisy_share": 0}},
-    "graphless": {"model": {"graph_layers": 0}},
+DATA = {  # the path, the scenes to leave out, and the figures of the single path
+    "us101": ("ngsim/us101.parquet", [None], [f"rmse_{second}s" for second in range(1, 6)]),
+    "eth_ucy": ("eth_ucy", ["eth", "hotel", "univ", "zara1", "zara2"], ["ade", "fde"]),
 }
 PATHS = {
     "model": "",
-    "constant velocity": "constant_velocity_",
-    "tuned velocity": "tuned_velocity_",
     "linear": "linear_",
+    "tuned velocity": "tuned_velocity_",
+    "constant velocity": "constant_velocity_",
 }
 FUTURES = {"model": "", "clustered errors": "clustered_"}
 
 Run = dict[str, float]
 
 
-def score(scene: str, settings: str, seed: int, folder: Path) -> Run:
-    out, began = WORK / f"{scene}-{settings}-seed{seed}", time.process_time()
-    values = {"seed": seed, "data": {"path": str(folder), "test_scene": scene}, **SETTINGS[settings]}
-    metrics = train_recipe("trajectory", out, values)
+def score(path: Path, scene: str | None, seed: int) -> Run:
+    out, began = WORK / f"{scene or path.stem}-seed{seed}", time.process_time()
+    metrics = train_recipe("trajectory", out, {"seed": seed, "data": {"path": str(path), "test_scene": scene}})
     cost = out / f"seconds-{metrics['fingerprint']}.json"  # of the attempt that finished the run
     if not cost.exists():
         write_json(cost, {"seconds": time.process_time() - began})
-    validation = metrics["best"]["best-error"]["metrics"]["error"]
-    return metrics["details"] | json.loads(cost.read_bytes()) | {"validation": validation}
-
-
-def chosen_runs(scene: str, folder: Path) -> list[Run]:
-    tried = {name: score(scene, name, SEEDS[0], folder) for name in SETTINGS}
-    best = min(tried, key=lambda name: tried[name]["validation"])
-    figures = ", ".join(f"{name} {run['validation']:.3f} ({run['ade']:.3f})" for name, run in tried.items())
-    print(f"{scene}: chose {best}. ADE on validation (and on the test): {figures}", flush=True)
-    return [tried[best], *(score(scene, best, seed, folder) for seed in SEEDS[1:])]
+    return metrics["details"] | json.loads(cost.read_bytes())
 
 
 def table(runs: Mapping[str, Sequence[Run]], columns: Mapping[str, str], metrics: Sequence[str]) -> Iterator[str]:
@@ -61,23 +47,31 @@ def table(runs: Mapping[str, Sequence[Run]], columns: Mapping[str, str], metrics
         values = [
             statistics.mean(run[prefix + metric] for run in seed) for seed in zip(*map(runs.get, scenes), strict=True)
         ]
-        return f"{statistics.mean(values):.3f}" + ("" if prefix else f" ± {statistics.stdev(values):.3f}")
+        spread = f" ± {statistics.stdev(values):.3f}" if len(values) > 1 and not prefix else ""
+        return f"{statistics.mean(values):.3f}{spread}"
 
     yield f"\n{' / '.join(metrics)}\n\n| test scene | {' | '.join(columns)} |"
     yield "|---" * (1 + len(columns)) + "|"
-    for name, scenes in ({scene: [scene] for scene in SCENES} | {"**mean**": SCENES}).items():
+    rows = {scene: [scene] for scene in runs} | ({"**mean**": list(runs)} if len(runs) > 1 else {})
+    for name, scenes in rows.items():
         cells = [" / ".join(cell(scenes, prefix, metric) for metric in metrics) for prefix in columns.values()]
         yield f"| {name} | {' | '.join(cells)} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.parse_args()
+    parser.add_argument("data", nargs="*", default=list(DATA))
+    parser.add_argument("--seeds", type=int, default=3)
+    arguments = parser.parse_args()
     if "SIDMILL_DATA" not in os.environ:
         parser.error("set SIDMILL_DATA")
-    runs = {scene: chosen_runs(scene, Path(os.environ["SIDMILL_DATA"]) / "eth_ucy") for scene in SCENES}
-    print(*table(runs, PATHS, ("ade", "fde")), *table(runs, FUTURES, ("min_ade", "min_fde", "brier_min_fde")), sep="\n")
-    print(f"\nCPU seconds a run: {statistics.median(run['seconds'] for each in runs.values() for run in each):.0f}")
+    for name in arguments.data:
+        path, scenes, metrics = DATA[name]
+        path = Path(os.environ["SIDMILL_DATA"], path)
+        runs = {scene or name: [score(path, scene, seed) for seed in range(arguments.seeds)] for scene in scenes}
+        print(*table(runs, PATHS, metrics), *table(runs, FUTURES, ("min_ade", "min_fde", "brier_min_fde")), sep="\n")
+        seconds = statistics.median(run["seconds"] for each in runs.values() for run in each)
+        print(f"\nCPU seconds a run: {seconds:.0f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import numpy as np
 import polars as pl
 
 from benchmarks.catalogs import generate, public
+from sidmill.catalog.log import Log
 from sidmill.commands.fit import fit_prepared
 from sidmill.evaluate.baselines import baselines
 from sidmill.evaluate.quality import score
@@ -29,7 +30,7 @@ def fitted(data, weight=None):
 
 
 def shifted(histories, rows, items):
-    return histories.with_columns((pl.col("item").cast(pl.Int64) + rows) % items)
+    return Log.from_events(histories.events.with_columns((pl.col("item").cast(pl.Int64) + rows) % items))
 
 
 def row(label, vectors, ids, histories):
@@ -58,7 +59,9 @@ def judge(name, data):
 def cost(items=1_000_000):
     """Beside the scoring that every fit does. The histories are ten million random interactions."""
     random = np.random.default_rng(0)
-    histories = pl.DataFrame({"user": np.arange(10 * items) // 10, "item": random.integers(items, size=10 * items)})
+    histories = Log.from_events(
+        pl.DataFrame({"user": np.arange(10 * items) // 10, "item": random.integers(items, size=10 * items)})
+    )
     with TemporaryDirectory() as folder:
         vectors = np.load(generate(Path(folder) / "vectors.npy", items, 384), mmap_mode="r")
         ids = random.integers(256, size=(items, 3))

@@ -1,4 +1,4 @@
-"""Where users wait: small commands, a million titles, and a project's first run and its runs with nothing to do.
+"""Where users wait: small commands, a million titles, and a project's first run and a run with nothing to do.
 
     SIDMILL_DATA=FOLDER python -m benchmarks.waiting [commands | titles | project]
 
@@ -25,17 +25,15 @@ KMEANS = "--set=model.kind=rqkmeans"
 
 
 def table(folder, lines, rounds=1):
-    """Each command's median round, beside that of the first."""
-    print("| | seconds | × the first | GB |\n|---|---|---|---|")
-    unit = None
+    """Each command's median round."""
+    measuring.heading("command", "seconds", "GB")
     for name, line in lines.items():
         runs = []
         for _ in range(rounds):
             shutil.rmtree(folder / "out", ignore_errors=True)
             runs.append(measuring.command(line, folder))
         seconds, peak = sorted(runs)[rounds // 2]
-        unit = unit or seconds
-        print(f"| {name} | {seconds:.2f} | {seconds / unit:.2f} | {peak / 1e9:.2f} |", flush=True)
+        print(f"| {name} | {seconds:.1f} | {peak / 1e9:.2f} |", flush=True)
 
 
 def commands(folder, items=100_000):
@@ -73,23 +71,24 @@ def titles(folder, items=1_000_000):
     made.to_frame("title").with_row_index("id").write_csv(folder / "titles.csv")
     print(f"{items:,} titles of {made.str.len_chars().mean():.0f} characters, from CSV to a release.\n")
     line = [*SIDMILL, "fit", "titles.csv", "--out", "out", "--set=encoder.static=true"]
-    table(folder, {"`encoder.static`, `rqvae`": line})
+    table(folder, {"`fit`, with `encoder.static`": line})
     found = sidmill.load(folder / "out").metrics
     print(f"\nExplained variance {found['explained_variance']:.3f}, neighbour recall {found['neighbour_recall']:.3f}.")
 
 
 def project(folder):
     subprocess.run(["git", "clone", "--quiet", Path(__file__).parents[1], folder / "project"], check=True)
-    os.environ.pop("PYTHONPATH", None)
+    for name in ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE"):
+        os.environ.pop(name, None)
     os.environ.update(UV_CACHE_DIR=str(folder / "uv"), PIP_CACHE_DIR=str(folder / "pip"))
     lines = {
         "the install": ["make", ".venv/installed-run"],
         "the first `make train`": ["make", "train"],
         "`make train`, with nothing to do": ["make", "train"],
-        "the first `make retrain`, which promotes that release": ["make", "retrain"],
-        "`make retrain`, with nothing to do": ["make", "retrain"],
     }
-    table(folder / "project", lines)
+    measuring.heading("in a fresh clone", "seconds")
+    for name, line in lines.items():
+        print(f"| {name} | {measuring.command(line, folder / 'project')[0]:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -80,7 +80,7 @@ def score(model, tokenizer, release, folder, cases):
     """Recall@10 on `cases`, beside that of the most popular items. Neither repeats an item of the prompt."""
     seen, small = cases["history"].to_list(), FewTokens(model, tokenizer.added_tokens_decoder)
     with torch.autocast(model.device.type, torch.bfloat16, BF16), patch.object(model.lm_head, "forward", small.head):
-        found = lm.Decoder(release, tokenizer, model).recommend(cases["prompt"], 10, exclude=seen, renormalize=True)
+        found = lm.Decoder(release, tokenizer, model).recommend(cases["prompt"], 10, exclude=seen)
 
     learnt = pl.read_parquet(folder / "train.parquet").filter(task="next_item")
     firsts = learnt.filter(pl.col("history").list.len() == 1)["history"].list.first()
@@ -140,6 +140,7 @@ def main(arguments=None):
     tokenizer = AutoTokenizer.from_pretrained(given.model)
     quick = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0, "activation_function": "gelu_pytorch_tanh"}
     model = AutoModelForCausalLM.from_pretrained(given.model, attn_implementation="eager", **quick)
+    model.generation_config.renormalize_logits = True  # it learns nothing of other tokens, so they must not count
     model.to("cpu" if CPU else "cuda")
     lm.add_tokens(first, tokenizer, model, given.init)
     train(model, tokenizer, out / "first-sft", given.epochs, given.lr)

@@ -1,5 +1,6 @@
 """`python -m pipelines`: run a flow, with no server to start first. Exit statuses are those of `sidmill`."""
 
+import os
 import signal
 import subprocess
 from contextlib import suppress
@@ -21,7 +22,7 @@ def train(recipe: str = "semantic_ids") -> None:
         if pipeline.is_current():  # Prefect takes longer to start than this takes to find out
             typer.echo("Every stage is up to date.")
         else:
-            with server():
+            with project.warming_up(), server():
                 from pipelines.train import train
 
                 train(recipe)
@@ -30,17 +31,20 @@ def train(recipe: str = "semantic_ids") -> None:
 
 
 @app.command()
-def retrain(force: Annotated[bool, typer.Option("--force", help="Train even if nothing has changed.")] = False) -> None:
+def retrain(
+    force: Annotated[bool, typer.Option("--force", help="Train even if nothing has changed.")] = False,
+    accept: Annotated[bool, typer.Option("--accept", help="Take an unusual log to be right.")] = False,
+) -> None:
     """If the data changed: append or retrain, gate, promote, prune."""
     project.open_pipeline()
-    with project.exclusive():
+    with project.exclusive(), project.noting_outcome():
         if not force and (message := project.nothing_to_retrain()):
             typer.echo(message)
         else:
-            with server():
+            with project.warming_up(), server():
                 from pipelines.retrain import retrain
 
-                retrain(force)
+                retrain(force, accept=accept)
     _advise_commit()
 
 
@@ -48,6 +52,7 @@ def retrain(force: Annotated[bool, typer.Option("--force", help="Train even if n
 def schedule(port: Annotated[int, typer.Option(min=1, max=65535)] = 4200) -> None:
     """Run retrain in this folder, on the cron in params.yaml."""
     pipeline = project.open_pipeline()
+    project.serve_status()
     with server(port) as address:
         from pipelines.deploy import serve
 
@@ -65,6 +70,18 @@ def deploy(pool: str = "sidmill") -> None:
     from pipelines.deploy import deploy
 
     deploy(pipeline, pool)
+
+
+@app.command()
+def worker(pool: str = "sidmill") -> None:
+    """Run the deployed flows on this machine, until stopped."""
+    project.serve_status()
+    command = project.child_command("prefect", "worker", "start", "--type", "process", "--pool", pool)
+    shown = {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "INFO"}  # a worker has no other output
+    with subprocess.Popen(command, env=os.environ | shown) as process:
+        signal.signal(signal.SIGTERM, lambda *_: process.terminate())
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches it by itself
+    raise typer.Exit(process.returncode)
 
 
 def _advise_commit(recipe: str = "semantic_ids") -> None:

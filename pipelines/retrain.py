@@ -18,10 +18,11 @@ def _say_why(_flow: Flow, run: FlowRun, state: State) -> None:
 
 
 @flow(on_failure=[_say_why])
-def retrain(force: bool = False, share: bool = False) -> str | State:
+def retrain(force: bool = False, share: bool = False, accept: bool = False) -> str | State:
     """Keep the champion in step with the data. With `force`, train even if nothing has changed or drifted.
 
-    `share` is for a worker's fresh clone: pull the data first, and push the new champion.
+    `share` is for a worker's fresh clone: pull the data first, and push the new champion. With `accept`, a log that the
+    gate finds unusual is taken to be right.
     """
     with ExitStack() as locks:
         try:
@@ -29,16 +30,17 @@ def retrain(force: bool = False, share: bool = False) -> str | State:
         except project.Busy:  # the deployment's limit knows nothing of `make train`, and can let a second run through
             print("A run fell due while another is at work, and is skipped.", flush=True)
             return Cancelled(message="Another run is at work.")
-        return _retrain(force, share)
+        with project.noting_outcome():
+            return _retrain(force, share, accept)
 
 
-def _retrain(force: bool, share: bool) -> str:
+def _retrain(force: bool, share: bool, accept: bool) -> str:
     if share:
         step(project.pull)()
-    step(project.sync_champion)()
+    step(project.sync_champion)(share)
     stages = Stages(project.open_pipeline())
     stages.run(["prepare"])
-    plan = step(project.plan_retrain)(force)
+    plan = step(project.plan_retrain)(force, accept)
     if plan.action == "train":
         stages.run(name for name in stages.graph if name != "prune")
     outcome = step(project.gate)(plan)
@@ -46,6 +48,8 @@ def _retrain(force: bool, share: bool) -> str:
         step(project.promote)(outcome, share)
         if plan.action == "train":
             stages.run(stages.graph)
+        else:  # a recommender's update leaves runs in work/ too
+            stages.pipeline.prune()
 
     get_run_logger().info(outcome.message)
     markdown = f"# Retrain: {outcome.status}\n\n{outcome.message}\n\n{outcome.details}"

@@ -24,11 +24,23 @@ def own_server() -> str | None:
     if not (settings := get_current_settings()).api.url:
         return None
     from prefect import get_client
+    from prefect.exceptions import PrefectHTTPStatusError
 
     address = re.sub(r"://[^/@]+@", "://", settings.ui_url or settings.api.url)
     with get_client(sync_client=True) as client:
-        if failure := client.api_healthcheck():
-            raise SidmillError(f"The Prefect server at {address} does not answer: {failure}")
+        failure = client.api_healthcheck()
+        try:
+            if not failure:
+                client.hello()  # unlike the health check, it needs the login
+        except PrefectHTTPStatusError as error:
+            failure = error
+    if isinstance(failure, PrefectHTTPStatusError) and (status := failure.response.status_code) in (401, 403):
+        raise InputError(
+            f"The Prefect server at {address} refused the login ({status}). "
+            "Set PREFECT_API_AUTH_STRING, or PREFECT_API_KEY for Prefect Cloud."
+        )
+    if failure:
+        raise SidmillError(f"The Prefect server at {address} does not answer: {' '.join(str(failure).split())}")
     print(f"This run is recorded in Prefect at {address}", file=sys.stderr)
     return address
 
@@ -54,6 +66,7 @@ def server(port: int | None = None) -> Iterator[str]:
     api = f"http://{HOST}:{port}/api"
     os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy", os.environ.get("NO_PROXY")), HOST]))
     settings = {"PREFECT_UI_STATIC_DIRECTORY": str(home / "ui"), "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "WARNING"}
+    # The server reads PREFECT_API_URL once, as it starts, for its UI and for the links in its notifications.
     settings |= {"PREFECT_HOME": str(home), "PREFECT_API_URL": api}
     with (home / "server.log").open("ab") as log:
         # In a session of its own, so that after Ctrl-C it is still there to record how the flow ended.

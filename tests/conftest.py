@@ -3,10 +3,15 @@ import os
 import string
 import tarfile
 import tempfile
+from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
 import pytest
+
+from tests import forking
+
+pytest_plugins = ["tests.releases"]
 
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
@@ -18,22 +23,27 @@ os.environ.update(
     PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY="false",
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
     RAY_USAGE_STATS_ENABLED="0",
+    SIDMILL_METRICS="127.0.0.1:0",
 )
 # Tests never write to a server that the developer has configured.
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ.pop("PREFECT_API_URL", None)
 os.environ["PREFECT_PROFILES_PATH"] = str(Path(tempfile.mkdtemp()) / "profiles.toml")
 if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ["OMP_NUM_THREADS"] = "1"  # torch's threads spin while they wait, which starves the other worker
+    os.environ["OMP_NUM_THREADS"] = "1"  # each worker has one core
+
+SLOWEST = ("project", "engine", "commands", "recipes", "recommender", "tokenizer", "evaluate")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A folder's tests share fixtures, so they stay in one worker. But the slowest is halved, and starts first."""
-    items.sort(key=lambda item: item.path.parent.name != "project")
+    """A folder's tests share fixtures, so they stay in one worker.
+
+    A worker that is free takes the next group, so with the slow groups first, both workers end together.
+    """
+    items.sort(key=lambda item: (*SLOWEST, item.path.parent.name).index(item.path.parent.name))
     for item in items:
-        promotes = item.path.name in ("test_retrain.py", "test_sharing.py", "test_team.py")
-        item.add_marker(pytest.mark.xdist_group("promotion" if promotes else item.path.parent.name))
+        item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
 
 
 @pytest.fixture(scope="session")
@@ -50,23 +60,40 @@ def own_cache(tmp_path_factory):
     os.environ["SIDMILL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
-@pytest.fixture
-def released(tmp_path, monkeypatch):
-    """The working folder, holding all that the first release of sidmill stored. See released/make_archive.py."""
+def _unpacked(archive, tmp_path, monkeypatch):
     folder = tmp_path / "released"
-    with tarfile.open(Path(__file__).parent / "released/format-1.tar.gz") as archive:
-        archive.extractall(folder, filter="data")
+    with tarfile.open(Path(__file__).parent / "released" / archive) as file:
+        file.extractall(folder, filter="data")
     monkeypatch.chdir(folder)
     return folder
+
+
+@pytest.fixture
+def released(tmp_path, monkeypatch):
+    """The working folder, holding all that commit 51cd8ec stored. See released/make_archive.py."""
+    return _unpacked("format-1.tar.gz", tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def released_2(tmp_path, monkeypatch):
+    """The working folder, holding all that commit 206f824 stored. See released/make_206f824.py."""
+    return _unpacked("206f824.tar.xz", tmp_path, monkeypatch)
 
 
 @pytest.fixture(scope="session")
 def forkserver(own_cache):
     """A multiprocessing context whose processes start with the slow libraries imported, and with nothing of sidmill."""
-    stores = [f"mlflow.store.{name}.sqlalchemy_store" for name in ("tracking", "model_registry")]
-    multiprocessing.set_forkserver_preload(["torch._dynamo", "mlflow.pyfunc", *stores])
-    multiprocessing.forkserver.ensure_running()  # now, so that it inherits no single test's environment
+    multiprocessing.set_forkserver_preload(["tests.preloaded"])
+    with chdir(Path(__file__).parents[1]):
+        multiprocessing.forkserver.ensure_running()  # now, so that it inherits no single test's environment
     return multiprocessing.get_context("forkserver")
+
+
+@pytest.fixture(scope="session")
+def forking_venv(forkserver, tmp_path_factory):
+    """A folder whose bin/python starts with the slow libraries imported. See forking.py."""
+    with forking.environment(forkserver, tmp_path_factory.mktemp("venv")) as folder:
+        yield folder
 
 
 @pytest.fixture(scope="session")

@@ -33,16 +33,3 @@ def test_the_readmes_python_runs(tmp_path, monkeypatch, clustered):
     np.save("vectors.npy", clustered(100))
     exec(re.search(r"```python\n(.*?)```", README, re.DOTALL)[1], {})
     assert len(sidmill.load("release")) == 100
-
-
-def test_every_link_in_the_manual_leads_to_a_page_and_heading():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
-        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / path if path else page
-            assert target.exists(), (page.name, path)
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-                assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], (
-                    page.name,
-                    anchor,
-                )

@@ -7,24 +7,28 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from sidmill.errors import InputError, SidmillError
+from sidmill.threads import share_the_machine
+from sidmill.version import __version__
 
 if TYPE_CHECKING:
     from sidmill.commands.add import add
     from sidmill.commands.fit import fit
     from sidmill.commands.recommend import Recommender
-    from sidmill.formats.trie import Trie
+    from sidmill.lm.trie import Trie
     from sidmill.release.release import Release, load
+
+share_the_machine()
 
 _HOMES = {
     "Recommender": "commands.recommend",
     "Release": "release.release",
-    "Trie": "formats.trie",
+    "Trie": "lm.trie",
     "add": "commands.add",
     "fit": "commands.fit",
     "load": "release.release",
 }
 
-__all__ = ["InputError", "Recommender", "Release", "SidmillError", "Trie", "add", "fit", "load"]
+__all__ = ["InputError", "Recommender", "Release", "SidmillError", "Trie", "__version__", "add", "fit", "load"]
 
 
 def __getattr__(name: str) -> Any:

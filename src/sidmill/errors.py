@@ -1,17 +1,23 @@
 """Failures that a user can act on. The command line prints each as one line and exits with its status."""
 
+import atexit
 import gc
 import logging
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+from sidmill.addresses import redacted_text
 
 
 class SidmillError(Exception):
     """The job could not be done. The message says what, where, and what to do."""
 
     exit_status = 1
+
+    def __init__(self, message: object = "") -> None:
+        super().__init__(redacted_text(str(message)))
 
 
 class InputError(SidmillError, ValueError):
@@ -24,6 +30,26 @@ class GateError(SidmillError):
     """A quality gate refused a candidate release."""
 
     exit_status = 3
+
+
+def _redact(record: logging.LogRecord) -> bool:
+    record.msg, record.args = redacted_text(record.getMessage()), ()
+    return True
+
+
+logging.getLogger("sidmill").addFilter(_redact)  # here, so that it holds for a program's own handlers too
+
+
+def quoted(value: object) -> str:
+    """A value from a file, made fit for a one-line message."""
+    text = str(value)
+    shown = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text[:60])
+    return f'"{shown}{"…" if len(text) > 60 else ""}"'
+
+
+def listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 12} more" if len(names) > 12 else ""
+    return ", ".join(map(quoted, names[:12])) + more or "none"
 
 
 def explained(error: BaseException) -> SidmillError | None:
@@ -49,6 +75,7 @@ def explained(error: BaseException) -> SidmillError | None:
 def run_command_line(commands: Callable[..., object], name: str) -> None:
     """Run a typer app, with sidmill's log on stderr."""
     gc.set_threshold(20_000)  # at the default of 700, the collector slows the large imports
+    atexit.register(gc.freeze)  # or it spends a second on their objects as Python ends
     log = logging.getLogger("sidmill")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)

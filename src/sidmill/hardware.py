@@ -1,5 +1,9 @@
 """Which device to use, and what it computes fastest."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,7 +15,10 @@ from sidmill.params.run import RunParams
 _AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def choose_device(params: RunParams, local_rank: int = 0) -> torch.device:
+def choose_device(params: RunParams, local_rank: int | None = None) -> torch.device:
+    """On CUDA, each of a machine's workers has its own. Under torchrun, that holds before and after training too."""
+    if local_rank is None:
+        local_rank = int(os.environ["LOCAL_RANK"]) if "TORCHELASTIC_RUN_ID" in os.environ else 0
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     present["mps"] &= params.runtime.workers == 1  # it has no collective operations
     kind = next(filter(present.get, present)) if params.runtime.device == "auto" else params.runtime.device
@@ -33,6 +40,19 @@ def local_device(params: RunParams) -> torch.device:
         if params.runtime.launcher != "ray":
             raise
         return torch.device("cpu")
+
+
+@contextmanager
+def repeatable(device: torch.device) -> Iterator[None]:
+    """On CUDA, use torch's deterministic kernels. It warns of an operation that has none, which still runs."""
+    if device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def fast_at_bfloat16(device: torch.device) -> bool:

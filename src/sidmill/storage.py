@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,14 @@ import psutil
 from platformdirs import user_cache_path
 
 from sidmill.errors import InputError
+
+# Each kind of folder that is checked against its hashes, and two files by which it is known.
+SEALED = {
+    "release": ("manifest.json", "tokenizer.safetensors"),
+    "recommender": ("recommender.json", "items.parquet"),
+    "tokenizer": ("model.json", "tokenizer.safetensors"),
+    "model": ("model.json", "model.safetensors"),
+}
 
 
 @contextmanager
@@ -57,7 +65,23 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def check_folder(path: Path) -> None:
+def check_outside(path: Path) -> None:
+    """Refuse to write `path` if it lies in a release or a model, by whatever links."""
+    for folder in path.resolve().parents:
+        if kind := sealed(folder):
+            raise InputError(f"{path} lies in the {kind} {folder}, which is never changed. Choose another place.")
+
+
+def sealed(folder: Path) -> str | None:
+    """The kind of `SEALED` that the folder is, if any."""
+    return next((kind for kind, names in SEALED.items() if all((folder / name).is_file() for name in names)), None)
+
+
+def check_folder(path: Path, replaces: Container[str] = ()) -> None:
+    """Refuse a folder that a command may not write in. It may be one of the kinds of `SEALED` that it `replaces`."""
+    check_outside(path)
+    if (kind := sealed(path)) and kind not in replaces:
+        raise InputError(f"{path} holds another {kind}, and a {kind} is never changed. Choose a new or empty folder.")
     if blocker := next((each for each in (path, *path.parents) if each.exists() and not each.is_dir()), None):
         raise InputError(f"{blocker} is a file, so {path} cannot be a folder. Choose another place.")
 
@@ -88,6 +112,15 @@ def read_json(path: Path, newest: int) -> dict[str, Any]:
 def file_hash(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def array_hash(*arrays: Any) -> str:
+    import numpy as np  # here, so that the command line starts without it
+
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
 
 
 def fingerprint(value: Any) -> str:

@@ -17,7 +17,11 @@ HISTORY = [(0, 1, SECONDS[1]), (0, 2, SECONDS[2]), (0, 0, SECONDS[0])]
 
 
 def read(file, **params):
-    return read_interactions(DataParams(interactions=str(file), **params), KEYS).rows()
+    return (
+        read_interactions(DataParams(interactions=str(file), **params), KEYS)
+        .events.select("user", "item", "time")
+        .rows()
+    )
 
 
 def timed(times):
@@ -110,7 +114,7 @@ def test_histories_are_a_stable_sort_of_the_known_rows(seed, write):
 
 def test_lcrec_histories_have_an_order_but_no_time(write):
     path = write("a.inter.json", json.dumps({"b": [7, "NA", 7], "none": [], "a": ["007"]}))
-    frame = read_interactions(DataParams(interactions=str(path)), KEYS)
+    frame = read_interactions(DataParams(interactions=str(path)), KEYS).events.drop("order")
     assert frame.rows() == [(0, 1, None), (0, 2, None), (0, 1, None), (1, 0, None)]
     assert frame.schema == {"user": pl.UInt32, "item": pl.UInt32, "time": pl.Int64}
 
@@ -121,7 +125,7 @@ def test_unknown_items_are_counted_and_reported(write, said):
 
 
 def test_interactions_of_another_catalog_are_refused(write, refusal):
-    assert 'look like "7.0"' in refusal(read, write("a.csv", "user,item\nu,7.0\n"))
+    assert 'look like "x7"' in refusal(read, write("a.csv", "user,item\nu,x7\n"))
     assert "the ratings of the demo catalog" in refusal(read, "demo", path="items.csv")
 
 
@@ -132,9 +136,22 @@ def test_as_of_keeps_the_whole_of_its_day(write, refusal):
 
 
 def test_as_of_refuses_numbers_that_are_not_unix_times(write, refusal):
-    path = write("a.csv", timed([20200101, 20200102]))
-    assert "data.as_of needs dates" in refusal(read, path, as_of=date(2020, 1, 1))
-    assert read(path, as_of=date(2020, 1, 1), time_format="%Y%m%d") == [(0, 0, 1_577_836_800)]
+    for counts in ([1, 2], [43_831, 43_832], [20200101, 20200132]):
+        assert "data.as_of needs dates" in refusal(read, write("a.csv", timed(counts)), as_of=date(2020, 1, 1))
+
+
+@pytest.mark.parametrize(
+    ("times", "seconds"),
+    [
+        ([20200101, 20200102], 0),
+        ([2020010115, 2020010209], 15 * 3600),
+        ([202001011504, 202001020000], 15 * 3600 + 240),
+        ([20200101150405, 20200102000000], 15 * 3600 + 245),
+        ([43831.6277777778, 43832], 15 * 3600 + 240),
+    ],
+)
+def test_the_digits_of_a_date_and_excels_days_are_dates(times, seconds, write):
+    assert read(write("a.csv", timed(times)), as_of=date(2020, 1, 1)) == [(0, 0, 1_577_836_800 + seconds)]
 
 
 def test_params_name_other_columns(write, refusal):
@@ -144,7 +161,8 @@ def test_params_name_other_columns(write, refusal):
 
 
 def test_a_time_split_over_two_columns_is_not_half_read(write, refusal):
-    assert "a date and a time column" in refusal(read, write("a.csv", "user,item,date,time\nu,7,2020-01-01,10:00\n"))
+    assert read(write("a.csv", "user,item,date,time\nu,7,2020-01-01,10:00\n")) == [(0, 1, 1_577_872_800)]
+    assert "a date and a time column" in refusal(read, write("a.csv", "user,item,date,time\nu,7,2020-01-01,10am\n"))
 
 
 def test_the_demo_ratings_cover_the_demo_catalog_at_any_date():
@@ -153,7 +171,7 @@ def test_the_demo_ratings_cover_the_demo_catalog_at_any_date():
     for as_of in (None, date(2005, 6, 1)):
         params = DataParams(interactions="demo", as_of=as_of)
         keys = read_catalog(params).keys
-        frame = read_interactions(params, keys)
+        frame = read_interactions(params, keys).events
         assert frame["item"].n_unique() == len(keys)
         counts.append(len(frame))
     assert counts[0] == 100_004 > counts[1]
@@ -161,5 +179,5 @@ def test_the_demo_ratings_cover_the_demo_catalog_at_any_date():
 
 def test_public_interactions_need_no_params(data):
     params = DataParams(path=str(data / "movielens/movies.csv"), interactions=str(data / "movielens/ratings.csv"))
-    frame = read_interactions(params, read_catalog(params).keys)
+    frame = read_interactions(params, read_catalog(params).keys).events
     assert (len(frame), frame["user"].n_unique()) == (100_836, 610)

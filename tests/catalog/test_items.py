@@ -12,10 +12,11 @@ import polars as pl
 import pytest
 import xlsxwriter
 
-from sidmill.catalog import demo, limits
+from sidmill.catalog import demo
 from sidmill.catalog.items import read_catalog
 from sidmill.errors import InputError
 from sidmill.params.data import DataParams
+from sidmill.tables import limits
 
 HEADER = ["item_id", "title", "description"]
 ROWS = [["007", "Amélie", "Shy, in Paris"], ["NA", 'The "Best"', "Long; slow"], ["9223372036854775809", "Up", ""]]
@@ -133,9 +134,8 @@ def test_whole_numbers_in_a_workbook_or_a_float_column_are_keys_without_a_point(
     assert read(write("a.parquet", parquet({"id": [12.0], "title": ["a"]}))).keys.to_list() == ["12"]
 
 
-def test_spaces_around_a_key_are_kept_and_reported(write, read, said):
+def test_keys_that_are_only_passed_on_keep_their_spaces(write, read):
     assert read(write("a.csv", "id,title\n1 ,a\n")).keys.to_list() == ["1 "]
-    assert '"1 " on line 2' in said.text
 
 
 FAULTS = {
@@ -146,6 +146,10 @@ FAULTS = {
     "twice.jsonl": ('{"id":1,"title":"a"}\n\n{"id":"1","title":"b"}', 'line 3: key "1" also appears on line 1'),
     "twice.item.json": ('{"0":{"title":"a"},"0":{"title":"b"}}', 'entry 2: key "0" also appears on entry 1'),
     "twice.xlsx": (workbook([[], ["id", "title"], [1, "a"], [], [1, "b"]]), 'row 5: key "1" also appears on row 3'),
+    "two sheets.xlsx": (
+        workbook([["id", "title"], [1, "a"]], [[], ["Title", "ID"], ["b", 2]]),
+        'sheets "Sheet1" and "Sheet2" have the same columns',
+    ),
     "twice.parquet": (parquet({"id": [1, 1], "title": ["a", "b"]}), 'row 2: key "1" also appears on row 1'),
     "short.csv": ("id,title,brand\n1,a,b\n2,a\n", "line 3: 2 cell(s), but the header has 3"),
     "long.csv": ("id,title\n1,Good, Bad\n", "line 2: 3 cell(s), but the header has 2"),

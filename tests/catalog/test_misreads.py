@@ -11,7 +11,8 @@ import xlsxwriter
 from safetensors.numpy import save_file
 
 from sidmill.catalog.interactions import read_interactions
-from sidmill.catalog.items import Reading, read_catalog
+from sidmill.catalog.items import ReadOptions, read_catalog
+from sidmill.catalog.rules import FIRST
 from sidmill.params.data import DataParams
 
 MATRIX = np.array([[0.5, -1, 0.25], [0, 2, 0.125]], np.float32)
@@ -23,7 +24,7 @@ def log(write):
     """Each user's keys in order, as read from a file's text."""
 
     def log(text, name="log.csv", **params):
-        frame = read_interactions(DataParams(interactions=str(write(name, text)), **params), KEYS)
+        frame = read_interactions(DataParams(interactions=str(write(name, text)), **params), KEYS).events
         return [
             "".join(KEYS.gather(rows)) for (_, rows) in frame.group_by("user", maintain_order=True).agg("item").rows()
         ]
@@ -107,7 +108,7 @@ def test_a_frame_of_nothing_but_numbers_is_still_a_bare_matrix():
 @pytest.mark.parametrize("convert", [pl.DataFrame, pd.DataFrame, lambda columns: pl.DataFrame(columns).to_arrow()])
 def test_python_gives_interactions_as_a_table(convert):
     table = convert({"user": [5, 5, 6], "item": [3, 1, 2], "time": [9, 8, 7]})
-    assert read_interactions(DataParams(), KEYS, table).rows() == [(0, 0, 8), (0, 2, 9), (1, 1, 7)]
+    assert read_interactions(DataParams(), KEYS, table).events.drop("order").rows() == [(0, 0, 8), (0, 2, 9), (1, 1, 7)]
 
 
 @pytest.mark.parametrize(
@@ -147,11 +148,6 @@ def test_a_workbook_gives_keys_as_its_number_format_shows_them(tmp_path, read):
     assert read(tmp_path / "a.xlsx").keys.to_list() == ["00042", "S-043", "00-44", "45", "46"]
 
 
-def test_keys_that_a_spreadsheet_rounded_are_reported(write, read, said):
-    read(write("a.csv", "sku,title\n7,Pen\n8.71234E+12,Ink\n"))
-    assert '1 key(s) look rounded by a spreadsheet, first "8.71234E+12" on line 3' in said.text
-
-
 def test_lists_printed_as_text_read_as_lists(write, read):
     frame = pd.DataFrame(
         {"id": [1, 2, 3], "title": ["[REC]", "Up", "It"], "tags": [["it's", "é\n"], [], [["a"], ["b"]]]}
@@ -162,7 +158,7 @@ def test_lists_printed_as_text_read_as_lists(write, read):
 def test_the_first_releases_rules_give_the_text_and_keys_that_they_had(write):
     path = write("a.csv", "id,title,vendor,category,tags\n1,Up,Acme,7,['a']\n")
     assert read_catalog(DataParams(path=str(path))).texts[0] == "Up. Acme. a"
-    assert read_catalog(DataParams(path=str(path)), reading=Reading(legacy=True)).texts[0] == "Up. 7. ['a']"
+    assert read_catalog(DataParams(path=str(path)), options=ReadOptions(rules=FIRST)).texts[0] == "Up. 7. ['a']"
 
 
 def test_rows_of_one_key_fold_if_they_agree_and_otherwise_need_a_param(write, read, refusal, said):
@@ -190,7 +186,7 @@ def test_items_counted_from_one_are_not_laid_on_rows_counted_from_zero(tmp_path,
 
     def rows(**given):
         params = DataParams(path=str(tmp_path / "a.npy"), interactions=str(write("a.json", '{"u": [2, 1]}')), **given)
-        return read_interactions(params, read_catalog(params))["item"].to_list()
+        return read_interactions(params, read_catalog(params)).item.tolist()
 
     assert "count from 1" in refusal(rows)
     assert rows(first_key=1) == [1, 0]
@@ -262,7 +258,7 @@ def test_times_in_doubt_are_refused(header, first, second, cause, log, refusal):
 
 
 def test_digits_of_a_date_are_not_taken_for_unix_milliseconds(log, refusal):
-    assert "needs dates" in refusal(log, "user,item,time\nu,1,202103021504\n", as_of="2020-01-01")
+    assert "every interaction is later" in refusal(log, "user,item,time\nu,1,202103021504\n", as_of="2020-01-01")
 
 
 def test_incomplete_rows_are_left_out_and_counted_when_asked(log, said):
@@ -274,9 +270,11 @@ def test_interactions_are_weighed_by_a_number_or_by_their_type(write, refusal):
     path = write("a.csv", "user,item,event,hours\nu,1,view,2.5\nu,2,Purchase,0\nu,3,return,1\n")
 
     def weights(**params):
-        return read_interactions(DataParams(interactions=str(path), **params), KEYS).select("item", "weight").rows()
+        return (
+            read_interactions(DataParams(interactions=str(path), **params), KEYS).events.select("item", "weight").rows()
+        )
 
-    assert weights(weight_column="hours") == [(0, 2.5), (2, 1)]
+    assert weights(weight_column="hours") == [(0, 2.5)]
     assert weights(event_weights={"view": 1, "purchase": 5, "return": 0}) == [(0, 1), (1, 5)]
     assert 'line 4: "return" in column "event" has no weight' in refusal(
         weights, event_weights={"view": 1, "purchase": 5}

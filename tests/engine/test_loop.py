@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from toy import Line, Noisy, X, Y, files, params
 
-from sidmill.engine import Recipe, Rows, Watch, recorder, train
+from sidmill.engine import Recipe, Rows, Watch, train
 from sidmill.engine.checkpoint import WEIGHTS, read_tensors
 from sidmill.engine.data import Plan
 from sidmill.engine.update import rate_factor
@@ -258,7 +258,7 @@ def test_the_summary_compares_the_first_and_last_tenth_of_an_epoch(tmp_path, cap
 
 @pytest.mark.parametrize("terminal", [False, True])
 def test_progress_is_a_bar_on_a_terminal_and_ten_short_lines_elsewhere(tmp_path, caplog, capsys, monkeypatch, terminal):
-    monkeypatch.setattr(recorder, "_SECONDS_BETWEEN_LINES", (0, math.inf))
+    monkeypatch.setattr("sidmill.progress.SECONDS_BETWEEN_LINES", (0, math.inf))
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
     caplog.set_level(logging.INFO, "sidmill")
     last = train(Line, params(epochs=30), tmp_path).history[-2:]
@@ -267,6 +267,7 @@ def test_progress_is_a_bar_on_a_terminal_and_ten_short_lines_elsewhere(tmp_path,
         1 if terminal else 10,
         f"Epoch 30/30, step 210/210: {figures}",
     )
+    assert all(" left: " in message for message in caplog.messages[:-1])
     assert (f"left, {figures}" in capsys.readouterr().err) == terminal
 
 

@@ -59,7 +59,6 @@ def test_a_killed_worker_is_reported_and_the_run_resumes_exactly(unbroken, tmp_p
     assert files(train(recipe, noisy(loader_workers=1), tmp_path).folder) == files(unbroken.folder)
 
 
-@pytest.mark.slow
 def test_ray_replaces_a_killed_worker_by_itself_and_gives_the_same_bytes(unbroken, tmp_path):
     pytest.importorskip("ray")
     result = train(partial(KillOnce, marker=tmp_path / "killed"), noisy(launcher="ray"), tmp_path)

@@ -5,9 +5,12 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
+from safetensors.numpy import load_file
 
 import sidmill
+from sidmill.commands.export import export
 from sidmill.errors import InputError
+from sidmill.formats.static import static_arrays
 
 
 def index_of(folder):
@@ -60,6 +63,43 @@ def test_grid_says_which_column_is_whose_when_keys_are_not_numbers(named, run, t
     assert [tensor[:3, int(columns[key])].tolist() for key in release] == release.ids.tolist()
 
 
+def test_flashrecs_catalog_leads_from_codes_to_keys(named, run, tmp_path):
+    run("export", named, "--format", "flashrec", "--out", tmp_path / "catalog.json")
+    release = sidmill.load(named)
+    expected = {",".join(map(str, release[key])): {"key": key} for key in release}
+    assert json.loads((tmp_path / "catalog.json").read_bytes()) == expected
+    with pytest.raises(InputError, match=r"ends in \.json"):
+        export(release, "flashrec", tmp_path / "catalog.txt")
+
+
+def allowed_by_static(arrays):
+    """Every ID that a decoder can reach through the dense table and then the sparse rows."""
+    starts, rows = arrays["csr_indptr"], arrays["packed_csr"]
+    paths = {tuple(codes): arrays["dense_states"][tuple(codes)] for codes in np.argwhere(arrays["dense_mask"]).tolist()}
+    assert {codes[0] for codes in paths} == set(np.flatnonzero(arrays["start_mask"]))
+    for limit in arrays["max_branch_factors"][int(arrays["d_dense"]) :]:
+        assert limit == max(starts[state + 1] - starts[state] for state in paths.values())
+        paths = {
+            (*codes, code): after
+            for codes, state in paths.items()
+            for code, after in rows[starts[state] : starts[state + 1]].tolist()
+        }
+    assert set(paths.values()) == {0}
+    return sorted(paths)
+
+
+@pytest.mark.parametrize(("levels", "codes"), [(2, 9), (3, 9), (5, 4), (3, 5000)])
+def test_statics_arrays_allow_exactly_the_ids(levels, codes):
+    ids = np.random.default_rng(levels).integers(1, codes, size=(50, levels))
+    assert allowed_by_static(static_arrays(ids, codes)) == sorted(set(map(tuple, ids.tolist())))
+
+
+def test_static_exports_a_releases_arrays(named, run, tmp_path):
+    run("export", named, "--format", "static", "--out", tmp_path / "trie.safetensors")
+    allowed = allowed_by_static(load_file(tmp_path / "trie.safetensors"))
+    assert allowed == sorted(map(tuple, sidmill.load(named).ids.tolist()))
+
+
 def test_openonerec_has_integer_pids_only_where_that_loses_nothing(named, numbered, run, tmp_path):
     for folder, kind in [(named, str), (numbered, int)]:
         run("export", folder, "--format", "openonerec", "--out", tmp_path / "codes.parquet")
@@ -70,7 +110,7 @@ def test_openonerec_has_integer_pids_only_where_that_loses_nothing(named, number
 
 def test_no_cell_of_the_csv_is_a_formula(release_of, run, tmp_path):
     keys = ["=1+1", "@SUM(A1)", "-2+3", " +A1", "\t=A1", "a;=A1", "007", 'plain, "é"']
-    folder = release_of(keys, ['=HYPERLINK("x")', *keys[1:]])
+    folder = release_of(keys, ['=HYPERLINK("x")', *keys[1:]], data={"exact_keys": True})
     run("export", folder, "--format", "csv", "--out", tmp_path / "ids.csv")
     lines = (tmp_path / "ids.csv").read_text("utf-8-sig").splitlines()
     for delimiter in ",;\t":
@@ -97,7 +137,7 @@ def test_a_wrong_format_or_place_is_refused(named, run, tmp_path):
     for name, out, message in [
         ("excel", tmp_path / "ids", "the formats are lcrec, grid"),
         ("csv", tmp_path, "is a folder"),
-        ("lcrec", named / "index.json", "a release is never changed"),
+        ("lcrec", named / "index.json", "is never changed"),
     ]:
         with pytest.raises(InputError, match=message):
             run("export", named, "--format", name, "--out", out)

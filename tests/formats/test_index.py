@@ -7,8 +7,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sidmill.catalog.items import Catalog
 from sidmill.errors import InputError
-from sidmill.formats.index import read_index
+from sidmill.formats.index import catalog_rows, read_index
 
 
 def spelled(index):
@@ -75,3 +76,8 @@ def test_a_faulty_index_is_refused_with_its_cause(tmp_path, content, message):
     (tmp_path / "a.json").write_bytes(content)
     with pytest.raises(InputError, match=message):
         read_index(tmp_path / "a.json")
+
+
+def test_keys_that_count_from_one_are_matched_to_rows_by_number_in_any_order():
+    catalog = Catalog(pl.Series(["0", "1", "2"]), positional=True)
+    assert catalog_rows(pl.Series(["3", "1", "2"]), catalog, "vectors.npy").tolist() == [2, 0, 1]

@@ -19,8 +19,9 @@ def examples(path, task="next_item"):
     return pl.read_parquet(path).filter(task=task)
 
 
-def cases(path):
-    return {(user, *history, key) for user, history, key in examples(path).select("user", "history", "key").rows()}
+def cases(path, users):
+    users, rows = dict(pl.read_parquet(users).rows()), examples(path).select("user", "history", "key").rows()
+    return {(users[user], *history, key) for user, history, key in rows}
 
 
 def new_items(markets):
@@ -30,19 +31,21 @@ def new_items(markets):
 
 def test_each_interaction_is_an_example_in_its_own_part_of_the_split(shop, histories, run, tmp_path, monkeypatch):
     monkeypatch.setattr(sft, "BLOCK", 7)
-    run("export", shop, "--format", "sft", "--history", 3, "--out", tmp_path)
+    out, users = tmp_path / "sft", tmp_path / "users.parquet"
+    options = "--history", 3, "--users", users, "--set", "prepare.split=leave-one-out"
+    run("export", shop, "--format", "sft", "--out", out, *options)
     release = sidmill.load(shop)
     for name, back in {"train": range(3, 10), "validation": [2], "test": [1]}.items():
         stops = [(user, len(keys) - n) for user, keys in histories.items() for n in back if n < len(keys)]
         expected = {(user, *histories[user][max(stop - 3, 0) : stop + 1]) for user, stop in stops}
-        assert cases(tmp_path / f"{name}.parquet") == expected
-        for row in examples(tmp_path / f"{name}.parquet").iter_rows(named=True):
+        assert cases(out / f"{name}.parquet", users) == expected
+        for row in examples(out / f"{name}.parquet").iter_rows(named=True):
             assert row["prompt"] == "History:" + "".join("".join(release.tokens(key)) + "," for key in row["history"])
             assert release.key(row["completion"]) == row["key"]
     code = "".join(release.tokens("001"))
     pairs = {"title_to_id": ("Title: green thing\nID:", code), "id_to_title": (f"ID:{code}\nTitle:", " green thing")}
     for task, pair in pairs.items():
-        found = examples(tmp_path / "train.parquet", task)
+        found = examples(out / "train.parquet", task)
         assert found["key"].to_list() == release.keys[:-1]  # the last has no title
         assert found.row(1)[:2] == pair
 
@@ -50,9 +53,11 @@ def test_each_interaction_is_an_example_in_its_own_part_of_the_split(shop, histo
 def test_a_split_by_time_is_kept_and_another_log_is_warned_of(shop, tmp_path, caplog):
     log = pl.read_csv(shop.with_name("log.csv"), schema_overrides={"item": pl.String})
     release = sidmill.fit(shop.with_name("items.parquet"), interactions=log, previous=shop, prepare={"split": "time"})
-    export(release, "sft", tmp_path / "sft", interactions=log)
+    export(release, "sft", tmp_path / "sft", interactions=log, users=(users := tmp_path / "users.parquet"))
     times = {(user, item): time for user, item, time in log.rows()}
-    train, validation, test = (cases(tmp_path / f"sft/{name}.parquet") for name in ("train", "validation", "test"))
+    train, validation, test = (
+        cases(tmp_path / f"sft/{name}.parquet", users) for name in ("train", "validation", "test")
+    )
     assert max(times[user, key] for user, *keys in train for key in keys) <= 0.8 * len(log)
     assert min(times[case[0], case[-1]] for case in validation) >= 0.8 * len(log) - 1
     assert min(times[case[0], case[-1]] for case in test) >= 0.9 * len(log) - 1
@@ -101,7 +106,7 @@ def test_options_that_cannot_apply_are_refused(named, shop, released, tmp_path):
 
 def test_lcrec_files_match_one_another_and_the_release_before(shop, histories, tmp_path, caplog):
     def exported(release, folder):
-        export(release, "lcrec", tmp_path / folder / "Shop")
+        export(release, "lcrec", tmp_path / folder / "Shop", users=tmp_path / folder / "users.parquet")
         stem = tmp_path / folder / "Shop/Shop"
         keys = dict(line.split("\t")[::-1] for line in stem.with_suffix(".item2id").read_text().splitlines())
         return keys, *(json.loads(stem.with_suffix(f".{end}.json").read_bytes()) for end in ("index", "item", "inter"))
@@ -113,13 +118,44 @@ def test_lcrec_files_match_one_another_and_the_release_before(shop, histories, t
     assert list(items) == list(index)
     assert items["1"] == {"title": "green thing", "description": ""}
     kept = {user: left for user, used in histories.items() if (left := [key for key in used if key != "000"])}
-    assert {user: [keys[str(number)] for number in numbers] for user, numbers in inter.items()} == kept
+    users = dict(pl.read_parquet(tmp_path / "2/users.parquet").rows())
+    assert {users[int(user)]: [keys[str(number)] for number in numbers] for user, numbers in inter.items()} == kept
     assert f"leaves {len({later[key][:3] for key in later})} distinct IDs for 48 items" in caplog.text
 
 
-def test_the_users_own_item_file_stays_and_stops_nothing(named, tmp_path, caplog):
+@pytest.mark.parametrize("name", ["lcrec", "sft"])
+def test_an_export_is_the_same_whatever_the_users_keys_and_their_order(shop, tmp_path, name, caplog):
+    caplog.set_level("INFO")
+    log = pl.read_csv(shop.with_name("log.csv"), schema_overrides={"item": pl.String})
+    mailed = log.with_columns(pl.col("user").str.reverse() + "@example.org")
+    logs = {"plain": log, "rising": mailed.sort("user"), "falling": mailed.sort("user", descending=True)}
+    written = [export(shop, name, tmp_path / folder / "Shop", interactions=each) for folder, each in logs.items()]
+    assert len({tuple(path.read_bytes() for path in paths) for paths in written}) == 1
+    assert {path for path in tmp_path.rglob("*") if path.is_file()} == {path for paths in written for path in paths}
+    assert "example.org" not in caplog.text
+
+
+def test_the_users_keys_are_never_written_into_the_export_or_over_another_file(shop, named, tmp_path):
+    (tmp_path / "mine.parquet").write_text("mine")
+    for release, name, out, users, message in [
+        (shop, "sft", "out", "out/more/users.parquet", "lies in the export's folder"),
+        (shop, "lcrec", "out/Shop.index.json", "out/users.parquet", "lies in the export's folder"),
+        (shop, "sft", "out", "users.csv", "ends in .parquet"),
+        (shop, "sft", "out", "mine.parquet", "is there already"),
+        (shop, "sft", "out", shop / "users.parquet", "release"),
+        (named, "lcrec", "out", "users.parquet", "there is no log"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            export(release, name, tmp_path / out, users=tmp_path / users)
+    assert [path.name for path in tmp_path.iterdir()] == ["mine.parquet"]
+
+
+def test_the_users_own_item_file_stays_only_if_it_has_the_item_numbers(named, release_of, tmp_path, caplog):
     (tmp_path / "Shop.item.json").write_text("{}")
-    assert [path.name for path in export(named, "lcrec", tmp_path / "Shop.index.json")] == [
+    with pytest.raises(InputError, match=r"Shop\.item\.json is there already"):
+        export(named, "lcrec", tmp_path / "Shop.index.json")
+    numbered = release_of([str(number) for number in range(40)], ["Mug"] * 40)
+    assert [path.name for path in export(numbered, "lcrec", tmp_path / "Shop.index.json")] == [
         "Shop.item2id",
         "Shop.index.json",
     ]

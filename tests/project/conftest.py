@@ -1,8 +1,5 @@
-import json
-import shlex
-import socketserver
+import shutil
 import sys
-import threading
 from pathlib import Path
 
 import httpx
@@ -12,17 +9,18 @@ from benchmarks.team import free_port
 
 sys.path.insert(0, str(Path(__file__).parent))
 
-from projects import Project, forked_stage, until
+from projects import Project, until
 
 
 @pytest.fixture(scope="session")
-def trained(tmp_path_factory):
+def trained(forking_venv, tmp_path_factory):
     """A project after its first `make train`, committed. Tests only read it."""
-    project = Project.checkout(tmp_path_factory.mktemp("trained") / "project")
+    project = Project.init(tmp_path_factory.mktemp("trained") / "project", forking_venv)
     project.output = project.run("make", "train")
     project.status = project.run("git", "status", "--porcelain")
     project.left_running = project.processes()
     project.commit()
+    project.prefect_home = shutil.copytree(project / ".prefect", project.folder.with_name("prefect"))
     yield project
     project.stop()
 
@@ -31,9 +29,9 @@ def trained(tmp_path_factory):
 def prefect(trained, tmp_path_factory):
     """A client of one real Prefect server, which spares each flow the start of its own."""
     port = free_port()
-    host = Project(tmp_path_factory.mktemp("prefect"), PREFECT_HOME=str(trained / ".prefect"))
-    options = ["--host", "127.0.0.1", "--port", port, "--analytics-off", "--no-ui"]
-    server = host.start(sys.executable, "-m", "prefect", "server", "start", *options)
+    host = Project(tmp_path_factory.mktemp("prefect"), trained.venv, PREFECT_HOME=str(trained / ".prefect"))
+    options = ["--host", "127.0.0.1", "--port", port, "--analytics-off", "--no-ui", "--no-scheduler", "--no-late-runs"]
+    server = host.start("prefect", "server", "start", *options)
     with httpx.Client(base_url=f"http://127.0.0.1:{port}/api", timeout=60, trust_env=False) as client:
 
         def healthy():
@@ -47,44 +45,20 @@ def prefect(trained, tmp_path_factory):
     host.stop()
 
 
-ASK_FOR_STAGE = """
-import json, os, socket, sys
-with socket.create_connection(("127.0.0.1", {port})) as server:
-    server.sendall(json.dumps([dict(os.environ), sys.argv[1:], os.getpid()]).encode() + b"\\n")
-    sys.exit(int(server.recv(8)))
-"""
-
-
-@pytest.fixture(scope="session")
-def quick_stages(forkserver):
-    """A stage.sh whose stages are forked with torch and MLflow imported, which is most of what a tiny stage costs."""
-
-    class Stage(socketserver.StreamRequestHandler):
-        def handle(self):
-            process = forkserver.Process(target=forked_stage, args=json.loads(self.rfile.readline()))
-            process.start()
-            process.join()
-            self.wfile.write(str(process.exitcode).encode())
-
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Stage) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        script = ASK_FOR_STAGE.format(port=server.server_address[1])
-        yield f'exec {shlex.quote(sys.executable)} -S -c {shlex.quote(script)} "$@"\n'
-        server.shutdown()
-
-
 @pytest.fixture
-def plain_project(trained, prefect, tmp_path):
-    """A copy of `trained` to change, at a path with a space in it. Its stages are DVC's own child processes."""
+def project(trained, prefect, tmp_path):
+    """A copy of `trained` to change, at a path with a space in it."""
     copy = trained.copy(tmp_path / "my project", PREFECT_API_URL=str(prefect.base_url))
     yield copy
     copy.stop()
 
 
 @pytest.fixture
-def project(plain_project, quick_stages):
-    (plain_project / "pipelines/stage.sh").write_text(quick_stages)
-    return plain_project
+def serverless(project, trained):
+    """The project, whose flows start a Prefect server of their own. Its database has had its migrations."""
+    del project.environment["PREFECT_API_URL"]
+    shutil.copytree(trained.prefect_home, project / ".prefect")
+    return project
 
 
 @pytest.fixture

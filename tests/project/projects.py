@@ -9,6 +9,7 @@ import sys
 import time
 import uuid
 from contextlib import suppress
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -17,13 +18,13 @@ import psutil
 from ruamel.yaml import YAML
 
 from sidmill import project
-from sidmill.cli import main
 from sidmill.project import champion, layout
-from sidmill.project.scaffold import FILES
+from sidmill.project.scaffold import FILES, create
 from sidmill.release.release import load
 from sidmill.stages.prepare import prepare
 from sidmill.tracking import registry
 from sidmill.tracking.store import Store
+from tests import forking
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 CATALOG = "data/raw/items.parquet"
@@ -57,26 +58,15 @@ def until(condition, process=None, pause=0.05):
     return found
 
 
-def retrain_here(force=False):
+def retrain_here(force=False, accept=False):
     """The retrain flow in this process's folder, without Prefect or DVC's stages. Any training is done already."""
     project.sync_champion()
     shutil.rmtree(layout.PREPARED)
     prepare(layout.read_params()).save(layout.PREPARED)
-    outcome = project.gate(project.plan_retrain(force))
+    outcome = project.gate(project.plan_retrain(force, accept))
     if outcome.status == "promoted":
         project.promote(outcome)
     return outcome
-
-
-def forked_stage(environment, arguments, caller):
-    """`sidmill project stage`, as the process `caller` was asked to run it."""
-    os.chdir(f"/proc/{caller}/cwd")
-    os.environ.clear()
-    os.environ.update(environment)
-    for stream in (1, 2):
-        os.dup2(os.open(f"/proc/{caller}/fd/{stream}", os.O_WRONLY | os.O_APPEND), stream)
-    sys.argv = ["sidmill", "project", "stage", *arguments]
-    main()
 
 
 def promote_until(folder, release, step):
@@ -100,24 +90,38 @@ class Project:
             "DVC_SITE_CACHE_DIR": str(folder.parent / "dvc-site"),
             "OMP_NUM_THREADS": "1",
             "PROJECT_UNDER_TEST": self.mark,
-            "PYTHONPATH": str(folder / "src"),
+            "PYTHONPATH": str(REPOSITORY / "src"),
             **environment,
         }
 
+    def use_real_python(self):
+        """Have each command and stage start as it does for a user, seconds later than a fork would."""
+        self.venv = sys.prefix
+        (self / ".venv").unlink()
+        (self / ".venv").symlink_to(sys.prefix)
+
     @classmethod
-    def checkout(cls, folder):
+    def checkout(cls, folder, venv=sys.prefix):
         """This repository, with a tiny catalog in place of the demo."""
         for name in (*FILES, ".dvc/config", "LICENSE", "README.md", "pyproject.toml"):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(REPOSITORY / name, folder / name)
         for name in ("pipelines", "src"):
             shutil.copytree(REPOSITORY / name, folder / name)
-        (folder / ".venv").symlink_to(sys.prefix)
-        made = cls(folder)
-        made.shrink()
-        made.run("git", "init")
-        made.commit()
-        return made
+        cls(folder).run("git", "init")
+        return cls(folder, venv)._ready()
+
+    @classmethod
+    def init(cls, folder, venv):
+        """What `sidmill init` makes. DVC reads and hashes it much sooner than a checkout."""
+        create(folder)
+        return cls(folder, venv)._ready()
+
+    def _ready(self):
+        (self / ".venv").symlink_to(self.venv)
+        self.shrink()
+        self.commit()
+        return self
 
     def shrink(self):
         catalog().write_parquet(self.folder / CATALOG)
@@ -151,7 +155,9 @@ class Project:
         program, *arguments = map(str, command)
         if program == "make":
             return [program, *arguments, f"VENV={self.venv}"]
-        if program in ("dvc", "sidmill", "pipelines"):
+        if program == "python":
+            return [f"{self.venv}/bin/python", *arguments]
+        if program in ("dvc", "mlflow", "pipelines", "prefect", "sidmill"):
             return [f"{self.venv}/bin/python", "-m", program, *arguments]
         return [program, *arguments]
 
@@ -166,8 +172,8 @@ class Project:
         yaml = YAML()
         params = yaml.load(self / "params.yaml")
         for name, value in values.items():
-            section, key = name.split(".")
-            params.setdefault(section, {})[key] = value
+            *sections, key = name.split(".")
+            reduce(lambda outer, section: outer.setdefault(section, {}), sections, params)[key] = value
         yaml.dump(params, self / "params.yaml")
 
     def processes(self, word=""):
@@ -178,6 +184,11 @@ class Project:
                 if process.environ().get("PROJECT_UNDER_TEST") == self.mark and word in " ".join(process.cmdline()):
                     found.append(process)
         return found
+
+    def stage(self, name):
+        """The process that is doing the work of a stage."""
+        (process,) = self.processes(f"project stage {name}")
+        return process if self.venv == sys.prefix else psutil.Process(forking.forks[process.pid])
 
     def stop(self):
         for process in self.processes():

@@ -8,17 +8,19 @@ import pytest
 from projects import REPOSITORY
 from ruamel.yaml import YAML
 
+from sidmill.engine.code_hash import PACKAGE, code_files
 from sidmill.engine.run import flatten
+from sidmill.migrate.params import current
 from sidmill.params import Params, parse, read_file
 from sidmill.recipes.models import CLASSES, built_in
-from sidmill.recipes.semantic_ids.recipe import SemanticIds
-from sidmill.recommender.recipe import Retriever
-from sidmill.stages.identity import PACKAGE, code_files
+from sidmill.recommender.recipe import NextId
+from sidmill.tokenizer.recipe import SemanticIds
 
 GRAPHS = [
     YAML(typ="safe").load(REPOSITORY / name) for name in ("dvc.yaml", "src/sidmill/project/recommender_graph.yaml")
 ]
 STAGES = {name: stage.get("do", stage) for graph in GRAPHS for name, stage in graph["stages"].items()}
+MODULES = {"recommend": "sidmill.recommender.audit", "recommender": "sidmill.recommender.training"}
 PLUMBING = {"sidmill.errors", "sidmill.storage"}  # they decide no result
 
 
@@ -36,11 +38,11 @@ def imported():
 
 @pytest.mark.parametrize("stage", sorted(STAGES.keys() - {"prune"}))
 def test_a_stage_depends_on_every_module_that_its_function_can_reach(stage, imported):
-    needed = imported(f"sidmill.stages.{stage}")
+    needed = imported(MODULES.get(stage, f"sidmill.stages.{stage}"))
     assert [file for file in needed if not any(map(file.is_relative_to, STAGES[stage]["deps"]))] == []
 
 
-@pytest.mark.parametrize("kind", [SemanticIds, Retriever, *map(built_in, CLASSES)])
+@pytest.mark.parametrize("kind", [SemanticIds, NextId, *map(built_in, CLASSES)])
 def test_a_runs_fingerprint_covers_the_engine_and_all_the_code_that_its_recipe_can_reach(kind, imported):
     needed = {*imported(kind.__module__), *imported("sidmill.engine.launch")}
     hashed = {Path("src/sidmill", file.relative_to(PACKAGE)) for file in code_files(kind)}
@@ -65,8 +67,8 @@ def test_the_flows_import_nothing_of_sidmill_but_the_project_module():
     assert {name for name in used if name.startswith("sidmill")} == {"sidmill.project"}
 
 
-def test_todays_graph_needs_no_param_that_the_first_release_did_not_write(released):
-    given = flatten(read_file(released / "project/params.yaml"))
+def test_todays_graph_needs_no_param_that_the_first_releases_file_lacks_after_an_upgrade(released):
+    given = flatten(current(read_file(released / "project/params.yaml")))
     needed = set(re.findall(r"foreach: \$\{(.+?)\}", (REPOSITORY / "dvc.yaml").read_text()))
     needed |= {key for stage in GRAPHS[0]["stages"].values() for key in stage.get("do", stage).get("params", ())}
-    assert needed - {*given, *(key.partition(".")[0] for key in given)} == set()
+    assert {key for key in needed if not any(f"{each}.".startswith(f"{key}.") for each in given)} == set()

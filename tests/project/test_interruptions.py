@@ -16,7 +16,7 @@ def paused_in_training(project, process):
     """Freeze the train stage once it has saved something new, so that what happens next is sure to be mid-stage."""
     before = set(project.folder.glob("work/*/checkpoints/[!.]*"))
     until(lambda: set(project.folder.glob("work/*/checkpoints/[!.]*")) - before, process)
-    (stage,) = project.processes("project stage train")
+    stage = project.stage("train")
     stage.suspend()
     return stage
 
@@ -27,9 +27,8 @@ def asked_to_stop(frozen):
 
 
 @pytest.fixture
-def longer(plain_project):
-    project = plain_project
-    project.set({"train.epochs": EPOCHS, "checkpoint.every_steps": 5})
+def longer(project):
+    project.set({"train.epochs": EPOCHS, "train.eval_every_steps": 1, "checkpoint.every_steps": 5})
     return project
 
 
@@ -77,8 +76,8 @@ def test_training_survives_a_killed_dvc_a_rival_a_cancelled_flow_and_an_edit(lon
     assert sorted(steps) == list(range(1, EPOCHS + 1))
 
 
-def test_a_flow_that_is_killed_outright_leaves_no_process_not_even_its_server(longer):
-    del longer.environment["PREFECT_API_URL"]
+def test_a_flow_that_is_killed_outright_leaves_no_process_not_even_its_server(longer, serverless):
+    longer.use_real_python()
     lock = longer.read("dvc.lock")
     flow = longer.start("pipelines", "train")
     stage = paused_in_training(longer, flow)

@@ -16,7 +16,7 @@ from sidmill.release.release import load_predictor
 
 def test_prefixes_and_the_guard_on_retiring_hold_in_a_project(clustered, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(layout, "trackers_of", lambda params, tags: [])
+    monkeypatch.setattr(layout, "open_trackers", lambda params, tags: [])
     shutil.copy(REPOSITORY / "dvc.yaml", tmp_path)
     (tmp_path / ".dvc").mkdir()
     columns = {"id": range(200), "kind": ["Hats", "Bags"] * 100, "price": np.arange(200.0), "clip": clustered(200)}

@@ -17,7 +17,7 @@ train: {{steps: 12, batch_size: 16}}
 
 
 def write_tracks(path, speed):
-    rows = [(10 * t, agent, speed * t, agent + 0.01 * t * t) for t in range(400) for agent in range(3)]
+    rows = [(10 * t, agent, speed * t, agent + np.sin(t / 10)) for t in range(400) for agent in range(3)]
     np.savetxt(path, rows, delimiter="\t", fmt="%g")
 
 

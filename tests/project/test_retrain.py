@@ -1,5 +1,6 @@
 """The retrain flow, its schedule, and promotion."""
 
+import re
 import signal
 from pathlib import Path
 from unittest.mock import patch
@@ -12,11 +13,13 @@ from projects import CATALOG, PATIENCE, catalog, interactions, promote_until, re
 
 import sidmill
 from benchmarks.team import free_port
+from sidmill.gate.checks import failures
+from sidmill.gate.releases import check_ids
 from sidmill.project import champion, layout, retrain
 from sidmill.release.diff import diff
 from sidmill.serving.following import Follower
 from sidmill.stages.assign import append
-from sidmill.stages.parent import lineage_of
+from sidmill.stages.parent import checked_lineage
 from sidmill.stages.prepare import prepare
 from sidmill.tracking import registry
 from sidmill.tracking.store import Store
@@ -67,11 +70,20 @@ def test_a_catalog_is_appended_to_refused_retrained_and_rolled_back(inside, pref
     assert project.agreed_champion().name == second.name
     assert "up to date" in project.run("dvc", "status", *project.folder.glob("releases/*.dvc"))
 
+    # Other items, with the very vectors of those that only the abandoned champion had.
+    others = catalog(405, strangers=150).slice(1).with_columns(pl.col("id").str.replace("stranger", "newcomer"))
+    others.write_parquet(project / CATALOG)
+    assert project.read("params.yaml")["release"]["reserve"] == [f"releases/{third.name}"]
+    assert "Trained, as drift is" in project.run("make", "retrain")
+    fourth, owners = project.agreed_champion(), {third[key]: key for key in third}
+    assert all(owners.get(fourth[key], key) == key for key in fourth)
+    assert project.read("params.yaml")["release"]["reserve"] is None
 
-@pytest.mark.slow
-def test_a_real_schedule_promotes_once_then_finds_nothing_to_do_and_gives_way_to_another_run(project):
-    del project.environment["PREFECT_API_URL"]
-    project.set({"retrain.cron": "* * * * * */10"})  # the sixth field is seconds
+
+def test_a_real_schedule_promotes_once_then_finds_nothing_to_do_and_gives_way_to_another_run(serverless):
+    project = serverless
+    project.set({"retrain.cron": "* * * * * */5"})  # the sixth field is seconds
+    project.environment["PREFECT_RUNNER_POLL_FREQUENCY"] = "1"
     port = free_port()
     schedule = project.start("pipelines", "schedule", "--port", port)
     until(lambda: "has not changed" in schedule.log.read_text(), schedule)
@@ -79,10 +91,13 @@ def test_a_real_schedule_promotes_once_then_finds_nothing_to_do_and_gives_way_to
         until(lambda: "is skipped" in schedule.log.read_text().partition("has not changed")[2], schedule)
     with httpx.Client(base_url=f"http://127.0.0.1:{port}/api", timeout=60, trust_env=False) as client:
         outcomes = [outcome for outcome, _ in reversed(summaries(client))]
-        query = {"flow_runs": {"start_time": {"is_null_": False}}, "sort": "START_TIME_ASC"}
+        query = {"flows": {"name": {"any_": ["retrain"]}}, "flow_runs": {"start_time": {"is_null_": False}}}
         runs = client.post("flow_runs/filter", json=query).json()
+    status = re.search(r"http://127\.0\.0\.1:\d+/metrics", schedule.log.read_text())[0]
+    assert "sidmill_night_refused 0.0" in httpx.get(status, trust_env=False).text
+    assert project.read("work/status.json")["outcome"] == "passed"
     assert outcomes[:2] == ["promoted", "unchanged"]
-    assert all(run["auto_scheduled"] for run in runs)
+    assert {run["auto_scheduled"] for run in runs} == {True}
     assert "FAILED" not in {run["state_type"] for run in runs}
     project.agreed_champion()
     schedule.send_signal(signal.SIGTERM)
@@ -127,7 +142,7 @@ def grown(parent, items, strangers=0):
     catalog(items, strangers).write_parquet(CATALOG)
     params = layout.read_params()
     prepared = prepare(params)
-    return append(params, prepared, lineage_of(params, prepared, parent))
+    return append(params, prepared, checked_lineage(params, prepared, parent))
 
 
 def test_a_kill_at_each_step_of_promotion_leaves_one_whole_champion(inside, forkserver, tmp_path):
@@ -162,22 +177,21 @@ def test_drift_adds_up_over_appends(inside):
 def test_the_gate_refuses_a_release_that_renames_the_items(inside):
     params, parent = layout.read_params(), sidmill.load("data/release")
     other = sidmill.fit(CATALOG, params="params.yaml", seed=1)
-    checks = retrain.checks(params, prepare(params), other, parent, None)
-    (failed,) = [check for check in checks if not check.passed]
-    assert (failed.name, failed.limit) == ("churn", 0.05)
-    assert failed.value == pytest.approx((other.ids != parent.ids).any(1).mean())
+    checks = check_ids(params, prepare(params), other, parent, None, layout.work())
+    assert failures(checks) == f"churn is {(other.ids != parent.ids).any(1).mean():.4f}, above the limit of 0.0500"
 
 
 def test_the_gate_can_judge_by_the_retriever(inside):
     release = sidmill.load("data/release")
-    inside.set({"retrain.tolerances": {"recall_10": -0.25}, "retriever.epochs": 1})
+    inside.set({"retrain.tolerances": {"recall_10": -0.25}, "recommender.audit.epochs": 1})
     with pytest.raises(sidmill.InputError, match="recall_10 needs interactions"):
-        retrain.checks(layout.read_params(), prepare(layout.read_params()), release, release, release)
+        check_ids(layout.read_params(), prepare(layout.read_params()), *[release] * 3, layout.work())
     interactions().write_csv("data/raw/log.csv")
     inside.set({"data.interactions": "data/raw/log.csv"})
-    check = retrain.checks(layout.read_params(), prepare(layout.read_params()), release, release, release)[-1]
-    assert (check.name, check.passed) == ("recall_10", False)
-    assert check.limit == pytest.approx(check.value + 0.25)
+    check = check_ids(layout.read_params(), prepare(layout.read_params()), *[release] * 3, layout.work())[-1]
+    assert (check.name, check.verdict) == ("recall_10", "FAILED")
+    value, limit = map(float, re.findall(r"\d\.\d{4}", check.finding))
+    assert limit == pytest.approx(value + 0.25, abs=2e-4)
 
 
 @pytest.mark.parametrize(("previous", "advice"), [("data/release", "overwrites"), ("link", "Name its target")])
@@ -202,7 +216,7 @@ def test_a_recommender_is_carried_gated_promoted_and_rolled_back_with_its_releas
 
     log = interactions()
     log.filter(pl.col("user") < 50).write_csv("data/raw/log.csv")
-    inside.set({"data.interactions": "data/raw/log.csv", "recommend.keep": True, "recommender.epochs": 2})
+    inside.set({"data.interactions": "data/raw/log.csv", "recommender.keep": True, "recommender.epochs": 2})
     inside.set({"retrain.max_drift": 1})
     assert "dvc.yaml:recommender'" in inside.run("make", "retrain")
     with patch("sidmill.serving.following.SECONDS_BETWEEN_REGISTRY_LOOKS", 0):
@@ -220,7 +234,7 @@ def test_a_recommender_is_carried_gated_promoted_and_rolled_back_with_its_releas
         assert "recommender's recall_10 is" in retrain_here().message
         assert pair()[1].name == old.name
         inside.set({"retrain.max_recall_loss": 1})
-        assert retrain_here().recommender.facts.previous == old.name
+        assert retrain_here().recommender.provenance.previous == old.name
         second, new = pair()
         assert (second.ids.tolist(), new.name != old.name) == (first.ids.tolist(), True)
 

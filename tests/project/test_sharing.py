@@ -14,6 +14,7 @@ from sidmill.project import champion, gate, graph, layout, open_pipeline, plan_r
 from sidmill.project.scaffold import create
 from sidmill.stages.prepare import prepare
 from sidmill.tracking import registry
+from sidmill.tracking.store import TrackingError
 
 
 @pytest.fixture
@@ -26,7 +27,7 @@ def copies(inside, tmp_path, monkeypatch):
 
 
 def registered():
-    return registry.aliased(layout.store_of(layout.read_params()), "champion").tags["sidmill.release"]
+    return registry.aliased(layout.open_store(layout.read_params()), "champion").tags["sidmill.release"]
 
 
 def candidate(items):
@@ -70,15 +71,20 @@ def test_a_stale_copy_cannot_undo_a_rollback(copies, tmp_path):
     assert registered() == parent.name
 
 
-def test_promotions_go_on_through_an_outage_and_mlflow_catches_up(copies, monkeypatch, caplog):
+def test_an_outage_stops_a_promotion_but_not_a_rollback_and_mlflow_catches_up(copies, monkeypatch, caplog):
+    parent = champion.champion()
+    promote(second := candidate(401))
     with monkeypatch.context() as patch:
         patch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{free_port()}")
-        for items in (401, 402):
-            catalog(items).write_parquet(CATALOG)
-            assert retrain_here().status == "promoted"
-    assert "Connection refused" in caplog.text
-    assert retrain_here().status == "unchanged"
-    assert registered() == copies[0].champion().name
+        with pytest.raises(TrackingError, match=r"Connection refused\. Nothing is promoted"):
+            promote(candidate(402))
+        assert copies[0].champion().name == second.release.name
+        with pytest.raises(TrackingError, match="Connection refused"):
+            champion.sync_champion(share=True)
+        champion.roll_back()
+    assert "not known whether this copy is behind" in caplog.text
+    champion.sync_champion()
+    assert registered() == copies[0].champion().name == parent.name
 
 
 def test_each_project_has_its_own_name_on_a_shared_server(tmp_path, monkeypatch):

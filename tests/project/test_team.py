@@ -1,13 +1,14 @@
 """Several copies of one project, on shared servers."""
 
 import json
+import re
 import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
 import pytest
-from projects import CATALOG, REPOSITORY, Project, catalog, until
+from projects import CATALOG, Project, catalog, until
 
 import sidmill
 from benchmarks.team import Servers, free_port, missing
@@ -31,13 +32,13 @@ def servers(prefect, monkeypatch):
 
 
 @pytest.fixture
-def machine(servers, tmp_path):
+def machine(servers, forking_venv, tmp_path):
     """Makes a folder that shares nothing with the others but the servers, and may be a clone."""
     made = []
 
     def make(name, clone=False):
         (tmp_path / name).mkdir()
-        made.append(Project(tmp_path / name, PYTHONPATH=str(REPOSITORY / "src")))
+        made.append(Project(tmp_path / name, forking_venv))
         if clone:
             made[-1].run("git", "clone", tmp_path / "shop.git", ".")
         return made[-1]
@@ -133,6 +134,8 @@ def test_a_worker_promotes_a_server_follows_a_clone_pulls_and_a_stale_one_change
     export(catalog(300))
     assert deployed_run()["type"] == "FAILED"
     assert "45.5% retired, where release.max_retired allows" in until(lambda: notifications, worker)[0]
+    status = re.search(r"http://127\.0\.0\.1:\d+/metrics", worker.log.read_text())[0]
+    assert "sidmill_night_refused 1.0" in httpx.get(status, trust_env=False).text
     assert registry.aliased(store, "champion") == version
 
 

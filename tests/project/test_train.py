@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 
 import numpy as np
 import polars as pl
@@ -64,6 +63,12 @@ def test_mlflow_has_one_finished_run_with_params_curves_commit_hashes_and_plots(
         (each.dataset.name, json.loads(each.dataset.profile)["num_rows"]) for each in run.inputs.dataset_inputs
     ] == [("items.parquet", 400)]
     assert {"report.html", "reports/run.png"} <= reports
+    with store.open() as client:
+        version = client.get_model_version_by_alias(store.model, "best-loss")
+        logged = client.search_logged_models([store.experiment_id()])
+    (model,) = [each for each in logged if each.artifact_location == version.source]
+    assert {each.dataset_name for each in model.metrics} == {"items.parquet"}
+    assert version.tags["datasets"].startswith("items.parquet (")
 
 
 def test_both_registered_models_load_in_a_new_process_and_encode(trained, tmp_path):
@@ -74,7 +79,7 @@ loss, collision = (mlflow.pyfunc.load_model(f"models:/sidmill@best-{{name}}") fo
 answers = [loss.predict(vectors), loss.predict(pandas.DataFrame(dict(v=list(vectors)))), collision.predict(vectors)]
 json.dump([answer.tolist() for answer in answers], open(r"{tmp_path}/codes.json", "w"))
 """
-    trained.run(sys.executable, "-c", script)
+    trained.run("python", "-c", script)
     from_matrix, from_frame, other = json.loads((tmp_path / "codes.json").read_text())
     expected = sidmill.load(trained / "data/release").encode(catalog()["vector"].to_numpy()[:50])
     assert from_matrix == from_frame == expected.tolist()
@@ -86,7 +91,7 @@ def test_a_clone_gets_the_release_by_dvc_pull_and_has_nothing_to_run(project, tm
     project.run("dvc", "push")
     project.commit()
     project.run("git", "clone", ".", tmp_path / "clone")
-    clone = Project(tmp_path / "clone")
+    clone = Project(tmp_path / "clone", project.venv)
     clone.run("dvc", "pull")
     assert (clone / "data/release/index.json").read_bytes() == (project / "data/release/index.json").read_bytes()
     assert ran(clone.run("dvc", "repro")) == []
@@ -128,11 +133,11 @@ def test_a_failing_stage_fails_the_flow_with_its_own_message_and_is_not_retried(
     assert "item-0" in state["message"]
 
 
-def test_a_stage_that_is_killed_is_tried_again(plain_project):
-    project = plain_project
+def test_a_stage_that_is_killed_is_tried_again(project):
+    script = project / "pipelines/stage.sh"
+    script.write_text(f"[ -e killed ] || {{ touch killed; kill -KILL $$; }}\n{script.read_text()}")
     catalog(401).write_parquet(project / CATALOG)
     flow = project.start("pipelines", "train")
-    until(lambda: project.processes("project stage prepare"), flow)[0].kill()
     until(lambda: "train" in ran(flow.log.read_text()), flow)
     assert ran(flow.log.read_text()) == ["prepare", "prepare", "train"]
 
@@ -149,7 +154,9 @@ def test_dvc_notices_an_edit_to_a_catalog_outside_the_project(project, tmp_path)
 def test_the_retriever_is_a_stage_once_it_has_a_seed(project):
     interactions().write_csv(project / "data/raw/log.csv")
     project.run("dvc", "add", "data/raw/log.csv")  # which puts a data source in the graph
-    project.set({"data.interactions": "data/raw/log.csv", "recommend.seeds": [3], "retriever.epochs": 2})
+    project.set(
+        {"data.interactions": "data/raw/log.csv", "recommender.audit.seeds": [3], "recommender.audit.epochs": 2}
+    )
     assert "recommend@3" in ran(project.run("pipelines", "train"))
     figures, store = project.read("data/recommend/seed-3.json"), Store(project.folder)
     with store.open() as client:
@@ -181,7 +188,6 @@ def test_a_logged_model_links_to_its_version_with_its_step_metrics_and_release(t
     assert best["step"] in eligible == [7, 8]
 
 
-@pytest.mark.slow
 def test_a_sweep_shares_the_prepared_data_and_ends_with_a_table_in_mlflow(project):
     project.set({"sweep.model": {"kind": ["rqkmeans"], "codebook_sizes": [[8, 8, 8], [16, 16, 16]]}})
     output = project.run("make", "sweep")

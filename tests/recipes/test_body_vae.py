@@ -7,6 +7,7 @@ from PIL import Image
 from safetensors.torch import load_file
 from scipy.spatial.transform import Rotation
 from sklearn.decomposition import PCA
+from sklearn.linear_model import Ridge
 
 from sidmill.commands.train import train_recipe
 from sidmill.engine import Progress
@@ -15,6 +16,7 @@ from sidmill.errors import InputError
 from sidmill.params import overlay
 from sidmill.recipes import load
 from sidmill.recipes.body_vae.capture import read_capture
+from sidmill.recipes.body_vae.evaluation import PENALTIES, unskinned
 from sidmill.recipes.body_vae.obj import write_obj
 from sidmill.recipes.body_vae.recipe import BodyVae
 from sidmill.recipes.models import parse
@@ -97,7 +99,9 @@ def test_the_frame_is_the_one_in_which_the_offsets_are_simple(out):
 
 @pytest.mark.parametrize("frame", ["rest", "root"])
 def test_before_training_the_model_is_pca_in_its_frame(tiny, frame):
-    recipe = started(parse(BodyVae, overlay(TINY, {"model.frame": frame}), "test"), tiny[1])
+    recipe = started(
+        parse(BodyVae, overlay(TINY, {"model.frame": frame, "model.correctives": "none"}), "test"), tiny[1]
+    )
     rotations, vertices = (tiny[1][name][recipe.frames["train"]] for name in ("rotations", "vertices"))
     skin = recipe.model.rig(rotations)
     turns = rotations[:, :1] if frame == "root" else skin.matrices.permute(0, 3, 1, 2)
@@ -106,6 +110,31 @@ def test_before_training_the_model_is_pca_in_its_frame(tiny, frame):
     offsets = torch.from_numpy(pca.inverse_transform(pca.transform(rows))).view(len(rows), -1, 3, 1)
     found = recipe.model.decode(posed := recipe.model.posed(rotations), recipe.model.encode(posed, vertices)[0])
     torch.testing.assert_close(found, skin.skinned + (turns @ offsets)[..., 0], atol=0.05, rtol=0)
+
+
+def test_with_correctives_the_model_starts_as_the_validated_regression_and_pca_of_what_it_leaves(tiny):
+    recipe = started(*tiny)
+    (poses, rows), (held_poses, held_rows) = (
+        (tiny[1]["rotations"][frames, 1:].flatten(1).numpy(), unskinned(recipe.capture, frames).mT.flatten(1).numpy())
+        for frames in (recipe.frames["train"], recipe.frames["validation"])
+    )
+    fits = [Ridge(alpha=len(rows) * penalty).fit(poses, rows) for penalty in PENALTIES]
+    best = min(fits, key=lambda fit: np.linalg.norm(fit.predict(held_poses) - held_rows))
+    rotations = tiny[1]["rotations"][recipe.frames["validation"]]
+    found = recipe.model.rig(rotations).offsets(recipe.model.animate(rotations)).mT.flatten(1)
+    np.testing.assert_allclose(found.detach(), best.predict(held_poses), atol=0.05)
+    components = PCA(4, svd_solver="full").fit(rows - best.predict(poses)).components_
+    np.testing.assert_allclose(abs(components @ recipe.model.basis.directions[:4].numpy().T), np.eye(4), atol=0.01)
+
+
+def test_a_model_from_before_the_regression_gets_none_added_when_training_starts_from_it(tiny):
+    weights = started(*tiny).state_dict()
+    recipe = BodyVae(*tiny)
+    recipe.load_state_dict({name: each for name, each in weights.items() if name != "basis.slopes"}, strict=False)
+    with torch.no_grad():
+        recipe.initialize()
+    assert weights["basis.slopes"].any()
+    assert not recipe.model.basis.slopes.any()
 
 
 @pytest.mark.parametrize(
@@ -143,10 +172,11 @@ def test_the_losses_are_the_same_in_metres_and_millimetres(tiny):
     assert losses(started(params, metres), 12) == pytest.approx(losses(started(params, prepared), 12), rel=1e-3)
 
 
-def test_held_out_frames_take_no_part_in_the_basis(tiny):
-    params, prepared = tiny
+@pytest.mark.parametrize(("frame", "parts"), [("root", ["validation", "test"]), ("rest", ["test"])])
+def test_held_out_frames_take_no_part_in_the_basis_but_to_choose_its_penalty(tiny, frame, parts):
+    params, prepared = parse(BodyVae, overlay(TINY, {"model.frame": frame}), "test"), tiny[1]
     vertices = prepared["vertices"].clone()
-    vertices[torch.cat([prepared["validation"], prepared["test"]])] = torch.nan
+    vertices[torch.cat([prepared[part] for part in parts])] = torch.nan
     assert losses(started(params, prepared | {"vertices": vertices}), 12) == losses(started(params, prepared), 12)
 
 

@@ -127,7 +127,7 @@ def test_a_wrong_file_is_named(change, message, rig, tmp_path, monkeypatch):
     (tmp_path / "a.bvh").write_text(bvh(rig, motion(10)))
     (tmp_path / "b.BVH").write_text(change(bvh(rig, motion(3))))
     with pytest.raises(InputError, match=rf"b\.BVH.*{message}"):
-        simulate.from_bvh(tmp_path, 0, 0)
+        simulate.from_bvh({"": [tmp_path]}, 0, 0)
 
 
 def test_no_action_is_in_two_splits():

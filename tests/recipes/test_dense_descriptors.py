@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from sidmill.commands.train import train_recipe
@@ -15,7 +16,9 @@ from sidmill.engine.initial_weights import initial_weights
 from sidmill.errors import InputError
 from sidmill.recipes.dense_descriptors import recipe as module
 from sidmill.recipes.dense_descriptors.losses import RankingLoss, cell_centres, pyramid_loss, training_points
-from sidmill.recipes.dense_descriptors.network import build
+from sidmill.recipes.dense_descriptors.network import PatchNetwork, build
+from sidmill.recipes.dense_descriptors.params import ModelParams
+from sidmill.recipes.dense_descriptors.real_pairs import read_pairs
 from sidmill.recipes.dense_descriptors.recipe import DenseDescriptors
 from sidmill.recipes.dense_descriptors.warps import Crops, anchors, project
 from sidmill.recipes.models import load, parse
@@ -83,6 +86,29 @@ def test_separate_subgraphs_give_the_gradients_of_one_backward(prepared, monkeyp
         torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-6, rtol=1e-4)
 
 
+def test_real_pairs_are_cropped_where_they_overlap_and_feed_the_unsupervised_loss_alone(tmp_path):
+    (tmp_path / "coins").mkdir()
+    Image.fromarray(PHOTOGRAPH[:, :120]).save(tmp_path / "coins/a.png")
+    values = {"data": {**TINY["data"], "max_side": 128, "pairs": str(tmp_path)}, "loss": {}}
+    with pytest.raises(InputError, match="holds no pair"):
+        read_pairs(tmp_path, parse(DenseDescriptors, values, "test").data)
+
+    Image.fromarray(np.rot90(PHOTOGRAPH[:, 30:])).save(tmp_path / "coins/b.png")
+    recipe = built(DenseDescriptors.prepare(parse(DenseDescriptors, values, "test")), **values)
+    assert DenseDescriptors.inputs(recipe.params) == [tmp_path]
+    batch = recipe.data().batch(np.arange(12), np.random.default_rng(0))
+    first, second = batch["real"][:, :, 0].flatten(2)
+    assert np.median(np.corrcoef(first, second).diagonal(12)) > 0.4
+
+    def losses(**changed):
+        torch.manual_seed(1)
+        return copy.deepcopy(recipe).step(batch | changed, Progress(0, 0, 1, 1))
+
+    usual, other = losses(), losses(real=batch["views"])
+    assert usual["ranking"] == other["ranking"]
+    assert usual["pyramid"] != other["pyramid"]
+
+
 def test_the_memory_of_the_loss_counts_and_is_in_the_state_dict(prepared):
     recipe, restored, forgetful = (built(prepared) for _ in range(3))
     batch = recipe.data().batch(np.array([0, 300]), np.random.default_rng(0))
@@ -116,16 +142,8 @@ def test_colours_of_one_brightness_are_told_apart_and_grey_is_as_grey_rgb(networ
     assert (net.describe(grey, points) - net.describe(tinted, points)).norm(dim=1).min() > 0.02
 
 
-@pytest.mark.parametrize(
-    ("preset", "published", "unused"),
-    [
-        ("resnet18", "layer2.0.downsample.1.running_var", ["layer3.0.conv1.weight", "fc.bias"]),
-        ("dinov2", "encoder.layer.2.attention.attention.key.bias", ["encoder.layer.10.norm1.bias", "layernorm.bias"]),
-    ],
-)
-def test_a_pretrained_preset_takes_the_published_names_and_trains_its_backbone(
-    preset, published, unused, prepared, tmp_path, monkeypatch
-):
+def test_the_pretrained_preset_takes_the_published_names_and_trains_its_backbone(prepared, tmp_path, monkeypatch):
+    preset, published, unused = "resnet18", "layer2.0.downsample.1.running_var", ["layer3.0.conv1.weight", "fc.bias"]
     weights = built(prepared, preset=preset).net.backbone.state_dict()
     weights[published] += 1
     save_file(weights | {name: torch.ones(1) for name in unused}, tmp_path / "model.safetensors")
@@ -135,6 +153,17 @@ def test_a_pretrained_preset_takes_the_published_names_and_trains_its_backbone(
     torch.testing.assert_close(given, {f"net.backbone.{name}": tensor for name, tensor in weights.items()})
     recipe.step(recipe.data().batch(np.array([0]), np.random.default_rng(0)), Progress(0, 0, 1, 1))
     assert all(parameter.grad is not None for parameter in recipe.net.backbone.parameters())
+
+
+def test_dinov2_starts_no_new_run_but_describes_as_it_did_in_stored_models(prepared):
+    with pytest.raises(InputError, match="only stored models have it"):
+        built(prepared, model={"network": "dinov2"})
+    net = PatchNetwork(ModelParams(network="dinov2", width=8, depth=1)).eval().requires_grad_(False)
+    for index, (_, tensor) in enumerate(sorted(net.named_parameters())):
+        tensor.copy_((torch.arange(tensor.numel()) % 97 + index).sin().view_as(tensor) / 10)
+    image = (torch.arange(30 * 40.0) ** 2 % 251).view(1, 30, 40) / 251
+    as_released = [-0.04083, 0.02083, -0.12994, 0.02511]
+    assert net.describe(image, torch.tensor([[20.5, 11.0]]))[0, :4].tolist() == pytest.approx(as_released, abs=1e-4)
 
 
 def test_the_headline_is_the_mean_over_the_exported_pairs(trained):

@@ -8,7 +8,7 @@ import torch
 from scipy import ndimage
 from scipy.spatial.distance import cdist
 
-from sidmill.recipes.dense_descriptors import matching
+from sidmill.recipes.dense_descriptors import matching, warps
 from sidmill.recipes.dense_descriptors.evaluation import Pair, accuracy, raw_patches, sift_matches
 from sidmill.recipes.dense_descriptors.losses import (
     RankingLoss,
@@ -161,7 +161,8 @@ def test_a_resized_ramp_has_its_values_where_the_homography_says(factor):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_generated_views_agree_under_their_homography_and_not_beside_it(seed):
+def test_generated_views_agree_under_their_homography_and_not_beside_it(seed, monkeypatch):
+    monkeypatch.setattr(warps, "_shot", lambda view, rng: warps.photographed(view, rng, 0.5, 1.2))  # in even light
     rng, photograph = np.random.default_rng(seed), (texture(160) * 255).byte()
     batch = Crops([photograph], anchors(photograph, rng)[None], 64, False).batch(np.array([seed]), rng)
     made = [

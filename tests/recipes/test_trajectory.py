@@ -1,3 +1,4 @@
+import json
 import math
 
 import numpy as np
@@ -15,6 +16,7 @@ from sidmill.recipes.trajectory.evaluation import (
     linear,
     metrics,
     rms_loss,
+    stepwise_loss,
     tuned_velocity,
 )
 from sidmill.recipes.trajectory.network import (
@@ -128,6 +130,7 @@ def test_losses_and_metrics_match_their_closed_forms():
     assert rms_loss(errors, VEHICLES) == pytest.approx(math.sqrt((20 * 9 + 0.5 * 16) / 2))
     assert distance_loss(errors, PEDESTRIANS) == pytest.approx(2.5, abs=1e-3)
     errors[0] *= torch.arange(1, 26)[:, None] / 5  # 5 m off for each second
+    assert stepwise_loss(errors, VEHICLES) == pytest.approx(13 / math.sqrt(2))
     expected = {"ade": 6.5, "fde": 12.5} | {f"rmse_{second}s": 5 * second / math.sqrt(2) for second in range(1, 6)}
     assert metrics(errors, VEHICLES) == pytest.approx(expected)
 
@@ -217,6 +220,16 @@ def test_a_short_training_on_a_road_learns_that_vehicles_keep_accelerating(tmp_p
     steady = fastest[15] + 25 * (fastest[15] - fastest[14])
     assert np.linalg.norm(path[-1] - fastest[-1]) < np.linalg.norm(steady - fastest[-1]) / 2
 
+    def sees_200_metres():
+        inputs = {"history": fastest[None, :16], "neighbours": fastest[None, None, :16] + [0, 200]}
+        return not np.allclose(load(tmp_path / "out")(inputs)["path"][0], path, atol=1e-4, rtol=0)
+
+    assert sees_200_metres()
+    stored = json.loads((tmp_path / "out/model.json").read_text())
+    del stored["params"]["data"]["road_reach"]
+    (tmp_path / "out/model.json").write_text(json.dumps(stored | {"format_version": 2}))
+    assert not sees_200_metres()  # as it was trained
+
 
 def test_the_simulated_data_depend_on_the_seed_alone():
     def points(seed):
@@ -232,6 +245,24 @@ def test_the_best_of_several_futures_is_taken_apart_for_each_metric():
     assert futures_errors(forecast, torch.zeros(1, 2, 2))[0].tolist() == pytest.approx([2.5, 1, 1 + 0.8**2])
     losses = futures_losses(forecast, torch.zeros(1, 2, 2))
     assert list(map(float, losses.values())) == pytest.approx([2.5 + 1 / 2, -math.log(0.2)], abs=1e-3)
+
+
+def test_of_two_futures_that_are_nearly_as_near_the_likely_one_learns():
+    futures = torch.tensor([[[[0.0, 0.10]], [[0.0, 0.11]]]], requires_grad=True)
+    forecast = Forecast(futures[:, 0], futures, torch.tensor([[0.1, 0.9]]))
+    futures_losses(forecast, torch.zeros(1, 1, 2))["futures"].backward()
+    assert futures.grad.abs().sum((0, 2, 3)).bool().tolist() == [False, True]
+
+
+def test_the_tuned_baseline_is_not_misled_by_a_validation_stretch_in_which_all_slow_down(tmp_path):
+    def tracks(name, braking):
+        (tmp_path / name).write_text("".join(f"{t} 1 {0.5 * t - braking * t * t} 0\n" for t in range(21)))
+        return [str(tmp_path / name)]
+
+    files = {"train": tracks("a.txt", 0), "validation": tracks("b.txt", 0.01), "test": tracks("c.txt", 0)}
+    params = TrajectoryParams.parse({"data": {"files": files}})
+    with torch.no_grad():
+        assert Trajectory(params, Trajectory.prepare(params)).headline().baselines["tuned_velocity"] < 1e-5
 
 
 def fork(count):

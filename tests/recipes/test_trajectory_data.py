@@ -10,7 +10,7 @@ from sidmill.recipes.trajectory.evaluation import metrics
 from sidmill.recipes.trajectory.neighbours import neighbours
 from sidmill.recipes.trajectory.network import constant_velocity
 from sidmill.recipes.trajectory.params import AugmentParams
-from sidmill.recipes.trajectory.reading import read_recordings
+from sidmill.recipes.trajectory.reading import read_parts
 from sidmill.recipes.trajectory.tracks import PEDESTRIANS, VEHICLES, Recording
 from sidmill.recipes.trajectory.windows import Windows, augmented, balanced, split, tabulate
 
@@ -30,9 +30,13 @@ def lines(rows, separator="\t"):
     return "".join(separator.join(map(str, row)) + "\n" for row in rows)
 
 
-def read(folder, text, name="tracks.txt"):
+def read_recordings(path, **stated):
+    return read_parts({"": [path]}, **stated)
+
+
+def read(folder, text, name="tracks.txt", **stated):
     (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    return read_recordings(folder / name)
+    return read_recordings(folder / name, **stated)
 
 
 def crowd(scene="square", agents=40, seed=0, frames=400):
@@ -71,10 +75,10 @@ def test_pedestrian_files_give_the_same_tracks_however_they_were_saved(tmp_path,
     [(18, True, ","), (18, False, "  "), (18, False, ","), (24, False, " "), (25, True, ","), (25, False, " ")],
 )
 def test_each_ngsim_layout_gives_metres_at_5_hz(tmp_path, width, header, separator):
-    rows = [ngsim(width, 7, frame, 100.0 * frame, blank="" if header else "NA") for frame in range(2, 7)]
+    rows = [ngsim(width, 7, frame, 5.0 * frame, blank="" if header else "NA") for frame in range(2, 7)]
     layout, (recording,) = read(tmp_path, (HEADERS[width] + "\n" if header else "") + lines(rows, separator))
-    assert (layout, recording.frame.tolist()) == (VEHICLES, [2, 4, 6])
-    np.testing.assert_allclose(recording.points, [[3.048, 60.96, 2], [3.048, 121.92, 2], [3.048, 182.88, 2]])
+    assert (layout, recording.frame.tolist()) == (VEHICLES, [1, 2, 3])
+    np.testing.assert_allclose(recording.points, [[3.048, 3.048, 2], [3.048, 6.096, 2], [3.048, 9.144, 2]])
 
 
 def test_the_portal_file_is_sorted_and_parted_by_location_and_period(tmp_path, caplog):
@@ -85,11 +89,87 @@ def test_the_portal_file_is_sorted_and_parted_by_location_and_period(tmp_path, c
         for y, origin, location in [(0.5, later, "us-101"), (1.5, later - 880_000, "us-101"), (2.5, later, "i-80")]
     ]
     grouped = [[cell if isinstance(cell, str) else f'"{cell:,}"' for cell in row] for row in rows]
-    _, recordings = read(tmp_path, HEADERS[25] + "\n" + lines(grouped, ","), "portal.csv")
+    _, recordings = read(tmp_path, HEADERS[25] + "\n" + lines(grouped, ","), "portal.csv", unit="ft")
     assert [recording.scene for recording in recordings] == ["i-80", "us-101", "us-101"]
     for recording, y in zip(recordings, (2.5, 1.5, 0.5), strict=True):
-        np.testing.assert_allclose(recording.points[:, 1] / 0.3048, [9000 + y, 9002 + y, 9004 + y])
+        np.testing.assert_allclose(recording.points[:, 1] / 0.3048, [9000 + y, 9002 + y, 9004 + y], atol=0.002)
     assert "1 row(s) repeat an earlier one, such as line 11" in caplog.text
+
+
+def road(header, metre=1.0, rate=10, speed=20, clock=False, apart=0):
+    """Three vehicles for 8 s, in lanes of 3.7 m. They drive abreast unless they start seconds `apart`."""
+    rows = [
+        (lane, frame + int(apart * rate * lane), 3.7 * lane * metre, speed * frame / rate * metre, lane)
+        + (round(1e12 + 1000 * (frame / rate + apart * lane)),) * clock
+        for lane in (1, 2, 3)
+        for frame in range(int(8 * rate) + 1)
+    ]
+    return lines([("Vehicle_ID", "Frame_ID", header, "Lane_ID", *["Global_Time"] * clock), *rows], ",")
+
+
+PLAIN, FEET = "Local_X,Local_Y", 1 / 0.3048
+
+
+@pytest.mark.parametrize(
+    ("text", "stated"),
+    [
+        (road(PLAIN, FEET), {}),
+        (road("local_x(m),local_y(m)"), {}),
+        (road("Local X [ft],Local Y [ft]", FEET), {"unit": "m"}),
+        (road("Local_X_metres,Local_Y_metres"), {}),
+        (road(PLAIN), {"unit": "m"}),
+        (road(PLAIN, FEET, rate=25), {"rate": 25}),
+        (road(PLAIN, FEET, rate=24, clock=True), {}),
+        (road(PLAIN, FEET, rate=12.5, clock=True), {}),
+        (road(PLAIN, FEET, rate=5, clock=True), {}),
+    ],
+    ids=range(9),
+)
+def test_the_same_road_in_any_unit_and_at_any_frame_rate_gives_the_same_tracks(tmp_path, text, stated):
+    _, (recording,) = read(tmp_path, text, **stated)
+    assert recording.frame.tolist() == [*range(41)] * 3
+    expected = [(3.7 * lane, 4 * step, lane) for lane in (1, 2, 3) for step in range(41)]
+    np.testing.assert_allclose(recording.points, expected, atol=0.001)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (road(PLAIN, speed=35, clock=True), "in ft at 10 frames a second, a lane is about 1.1 m wide. State the unit"),
+        (road(PLAIN, speed=35, apart=20), "a lane is about 1.1 m wide. State the unit"),
+        (road(PLAIN, apart=20).replace("Lane_ID", "note"), "move at 6.1 m/s.*the unit"),
+        (road("Local_X (m),Local_Y (m)", rate=25), "move at 8.0 m/s.*State the frame rate"),
+        (road(PLAIN, FEET, rate=2), "move at 100.0 m/s.*the frame rate"),
+        (road(PLAIN, FEET, rate=2, clock=True), "frame rate is 2 a second, but vehicles need 5"),
+        (road("Local_X (m),Local_Y (ft)"), "different units"),
+        (lines((frame, 1, 0.05 * frame, 0) for frame in range(9)), "move at 0.1 m/s.*the unit.*the frame rate"),
+    ],
+    ids=range(8),
+)
+def test_tracks_that_do_not_fit_the_usual_unit_and_frame_rate_are_refused(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, text)
+
+
+def test_a_jam_is_read_once_its_lanes_fit_and_it_has_a_clock(tmp_path):
+    assert read(tmp_path, road(PLAIN, FEET, speed=1, clock=True))[1][0].points[:, 1].max() == 8
+
+
+def test_people_filmed_at_a_stated_rate_are_taken_every_four_tenths_of_a_second(tmp_path):
+    _, (recording,) = read(tmp_path, lines((frame, 1, 0.05 * frame, 0) for frame in range(25)), rate=25)
+    np.testing.assert_allclose(recording.points[:, 0], [0, 0.5, 1])
+
+
+def test_real_vehicles_in_metres_and_in_feet_are_the_same_to_the_bit(data, tmp_path):
+    metres = pl.read_parquet(data / "ngsim/us101.parquet").head(30_000)
+    metres.write_parquet(tmp_path / "named.parquet")
+    plain = metres.rename({"local_x(m)": "Local_X", "local_y(m)": "Local_Y"})
+    plain.write_parquet(tmp_path / "plain.parquet")
+    plain.with_columns((pl.col("^Local.*$") * FEET).round(3)).write_parquet(tmp_path / "feet.parquet")
+    one, other = (read_recordings(tmp_path / f"{name}.parquet")[1] for name in ("named", "feet"))
+    np.testing.assert_equal([each.points for each in one], [each.points for each in other])
+    with pytest.raises(InputError, match="State the unit"):
+        read_recordings(tmp_path / "plain.parquet")
 
 
 def test_parquet_reads_as_text_does(tmp_path):
@@ -166,7 +246,7 @@ def test_agents_on_one_point_are_neighbours_of_each_other_and_never_of_themselve
 def test_neighbours_by_lane_are_those_that_a_search_of_every_row_finds(count):
     rng = np.random.default_rng(count)
     frame, lane, y = rng.integers(3, size=count), rng.choice([1, 2, 3, 5], count), rng.uniform(0, 300, count)
-    found = neighbours(frame, np.column_stack([3.7 * lane, y, lane]), VEHICLES)
+    found = neighbours(frame, np.column_stack([3.7 * lane, y, lane]), VEHICLES.reaching(100))
     for row in range(count):
         expected = set()
         for side in (-1, 0, 1):
@@ -186,7 +266,7 @@ def test_the_lanes_keep_the_vehicle_ahead_in_view_beside_a_jam_unless_one_is_unk
 
 
 def test_a_cell_that_is_no_lane_number_makes_the_lane_unknown_and_is_announced(tmp_path, caplog):
-    rows = [(1, 2 * step, 0, step, lane) for step, lane in enumerate(["2", "2.0", "", "ramp", "2.5", "-1"])]
+    rows = [(1, 2 * step, 0, 10 * step, lane) for step, lane in enumerate(["2", "2.0", "", "ramp", "2.5", "-1"])]
     _, (recording,) = read(tmp_path, "Vehicle_ID,Frame_ID,Local_X,Local_Y,lane id\n" + lines(rows, ","))
     np.testing.assert_equal(recording.points[:, 2], [2, 2, *[np.nan] * 4])
     assert "4 row(s) have no lane number, such as line 4" in caplog.text

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
+from sidmill.ids import without_gaps
 from sidmill.recommender import beam
 from sidmill.recommender.histories import CONTEXT, Histories
 from sidmill.recommender.network import Network, dropout
-from sidmill.recommender.trie import without_gaps
 
 
 def network_of(codes):
@@ -28,15 +28,14 @@ def drawn(sizes, items=60):
 @torch.no_grad()
 def prefix_scores(network, codes, history):
     """The log-probability of every prefix, from scoring each item of the catalog after this history alone."""
-    reading, items = beam.read(network, histories_of([history])), torch.arange(len(codes))
-    sums = -network.surprise(reading, torch.zeros_like(items), items).cumsum(0).numpy()
+    hidden, items = beam.hidden_states(network, histories_of([history])), torch.arange(len(codes))
+    sums = -network.losses(hidden, torch.zeros_like(items), items).cumsum(0).numpy()
     return {tuple(row[: depth + 1]): sums[depth, item] for item, row in enumerate(codes) for depth in range(len(row))}
 
 
 def searched(network, codes, lists, width, filter_seen):
-    leaves = np.unique(codes, axis=0)
     ranked = beam.search(network, histories_of(lists), width, filter_seen)
-    return [[tuple(leaves[leaf]) for leaf in row if leaf >= 0] for row in ranked]
+    return [[tuple(codes[item]) for item in row if item >= 0] for row in network.trie.first_items(ranked)]
 
 
 @pytest.mark.parametrize("sizes", [(20,), (5, 4), (3, 4, 5), (1, 6, 1, 2, 3)])
@@ -76,9 +75,11 @@ def test_codes_that_no_item_has_get_no_probability():
 
 
 def test_a_narrow_beam_finds_the_few_items_that_are_allowed():
-    codes = np.indices((8, 4, 4)).reshape(3, -1).T  # so each item's leaf is its number
+    codes = np.indices((8, 4, 4)).reshape(3, -1).T
     allowed, histories = np.isin(np.arange(len(codes)), [5, 70, 71, 127]), histories_of([[1], [70, 71]])
-    found = beam.generate(network_of(codes), histories, 4, histories.pairs(len(codes)), allowed).leaves
+    network = network_of(codes)
+    leaves = beam.generate(network, histories, 4, histories.pairs(len(codes)), allowed).leaves
+    found = network.trie.first_items(leaves.numpy())
     assert np.sort(found).tolist() == [[5, 70, 71, 127], [-1, -1, 5, 127]]
 
 
@@ -108,8 +109,8 @@ def test_a_slot_reads_neither_later_items_nor_another_history_in_its_row():
     items = torch.arange(CONTEXT)[None]
     changed = items + CONTEXT
     changed[0, 8:12] = items[0, 8:12]
-    before, after = network.read(items, positions), network.read(changed, positions)
-    assert torch.isclose(before.state, after.state).all(1).nonzero().flatten().tolist() == [8, 9, 10, 11]
+    before, after = network.encode(items, positions), network.encode(changed, positions)
+    assert torch.isclose(before.vectors, after.vectors).all(1).nonzero().flatten().tolist() == [8, 9, 10, 11]
     assert after.recent[10].tolist() == [10, 9, 8] + [-1] * (CONTEXT - 3)
 
 

@@ -14,13 +14,11 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-import httpx
 import mlflow
 import numpy as np
 import polars as pl
 import torch
 from sentence_transformers import SentenceTransformer
-from surface import surface
 from transformers import BertConfig, BertModel, BertTokenizer
 
 import sidmill
@@ -98,15 +96,6 @@ def project(vectors):
             cut.writestr(name, content)
 
 
-def served_schema():
-    command = [sys.executable, "-m", "sidmill", "serve", "matrix", "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
-        address = next(word for line in server.stdout for word in line.split() if word.startswith("http"))
-        schema = httpx.get(address.rstrip("./") + "/openapi.json", trust_env=False, timeout=60).json()
-        server.terminate()
-    return schema
-
-
 if __name__ == "__main__":
     checkout, archive = (Path(each).resolve() for each in sys.argv[1:])
     os.chdir(tempfile.mkdtemp())
@@ -114,7 +103,6 @@ if __name__ == "__main__":
     vectors = (rng.normal(size=(8, 8))[np.arange(240) % 8] + 0.4 * rng.normal(size=(240, 8))).astype("f4")
     text_releases(rng)
     matrix_release(vectors)
-    Path("surface.txt").write_text("\n".join(sorted(surface(checkout, served_schema()))))
     stopped_run(checkout)
     project(vectors)
     left_out = ("__pycache__", "tensorboard", "text.work", "child.work")

@@ -1,6 +1,7 @@
 """Store tiny models of `dense_descriptors` and `body_vae`: `python make_vision_models.py vision-1.tar.gz`.
 
-Run it with the src/ of commit 51cd8ec on PYTHONPATH. Each model comes with an input and what it predicted.
+Run it with the src/ of commit 51cd8ec on PYTHONPATH. For vision-2.tar.gz use that of 206f824, and import `train_recipe`
+from sidmill.commands.train. Each model comes with an input and what it predicted.
 """
 
 import os

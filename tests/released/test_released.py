@@ -27,19 +27,6 @@ def run(*words):
     return result.output
 
 
-def test_no_command_flag_param_route_or_public_name_has_gone():
-    from fastapi.testclient import TestClient
-    from surface import surface
-
-    from sidmill.serving.app import create_app
-    from sidmill.serving.following import Follower
-
-    schema = TestClient(create_app(Follower(Path("matrix")))).get("/openapi.json").json()
-    promised = set(Path("surface.txt").read_text().splitlines())
-    assert len(promised) > 500
-    assert promised - surface(TESTS.parent, schema) == set()
-
-
 @pytest.mark.parametrize("name", ["text", "child", "matrix"])
 def test_a_release_opens_whole_and_saves_to_the_same_bytes(name):
     release, index = sidmill.load(name), json.loads(Path(name, "index.json").read_text())

@@ -1,4 +1,4 @@
-"""The first release's models of `dense_descriptors` and `body_vae`. See make_vision_models.py."""
+"""Models of `dense_descriptors` and `body_vae` in formats 1 and 2. See make_vision_models.py."""
 
 import json
 import tarfile
@@ -14,10 +14,10 @@ from sidmill.params import overlay
 from sidmill.recipes.models import built_in, parse
 
 
-@pytest.fixture(scope="module")
-def stored(tmp_path_factory):
+@pytest.fixture(scope="module", params=[1, 2])
+def stored(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("vision")
-    with tarfile.open(Path(__file__).parent / "vision-1.tar.gz") as archive:
+    with tarfile.open(Path(__file__).parent / f"vision-{request.param}.tar.gz") as archive:
         archive.extractall(folder, filter="data")
     return folder
 

@@ -1,7 +1,8 @@
-"""Files to items, vectors and interactions.
+"""Tables to items and to a log.
 
-bytes to a table     source (addresses, text), grids (CSV, xlsx), records (JSON), tables, vectors (matrix files)
-a table to items     items, by way of roles (which column is what), text, vectors and sources
-a table to a log     interactions, by way of histories and times; split holds some out
-items to vectors     embed, encoder and static (text), images, cache, sources (fusion), behaviour (the blend)
+a table to items   items, by way of roles (which column is what), keys, totals, sources and images
+a log to items     log_items
+a table to a log   interactions, by way of reading (as an earlier log was), log_roles, histories, users, returns and
+                   orders; log is the type, and split holds some out
+both               columns (the usual names), filters, rules (today's and the first releases'), hashes
 """

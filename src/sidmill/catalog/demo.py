@@ -10,8 +10,8 @@ from functools import cache
 
 import polars as pl
 
-from sidmill.catalog.times import end_of_day
 from sidmill.errors import InputError, SidmillError
+from sidmill.tables.times import end_of_day
 
 log = logging.getLogger("sidmill")
 

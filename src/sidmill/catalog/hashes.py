@@ -2,11 +2,14 @@
 
 import hashlib
 import zlib
+from collections.abc import Iterable
 
 import numpy as np
 import polars as pl
 
-from sidmill.quantize.tiles import in_parallel, tiles
+from sidmill.tiles import in_parallel, tiles
+
+DIGEST = np.dtype("S16")
 
 
 def _mixed(numbers: np.ndarray) -> np.ndarray:
@@ -14,6 +17,14 @@ def _mixed(numbers: np.ndarray) -> np.ndarray:
     numbers = (numbers ^ (numbers >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     numbers = (numbers ^ (numbers >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return numbers ^ (numbers >> np.uint64(31))
+
+
+def combined(*columns: np.ndarray) -> np.ndarray:
+    """A uint64 for each row of these columns of whole numbers."""
+    hashes = np.zeros(len(columns[0]), np.uint64)
+    for column in columns:
+        hashes = _mixed(hashes + column.astype(np.uint64, copy=False))
+    return hashes
 
 
 def text_hashes(texts: pl.Series, seed: int = 0) -> np.ndarray:
@@ -26,6 +37,11 @@ def strong_hashes(texts: pl.Series) -> np.ndarray:
     """A uint64 for each text, which in practice no other text has."""
     digests = (hashlib.blake2b(text, digest_size=8).digest() for text in texts.cast(pl.Binary).to_list())
     return np.frombuffer(b"".join(digests), "<u8")
+
+
+def digests(texts: Iterable[str]) -> np.ndarray:
+    """A 128-bit name for each text."""
+    return np.fromiter((hashlib.blake2b(text.encode(), digest_size=16).digest() for text in texts), DIGEST)
 
 
 def shuffled(keys: pl.Series, seed: int = 0) -> np.ndarray:

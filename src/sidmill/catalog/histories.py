@@ -5,21 +5,12 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from sidmill.catalog.columns import quoted
-from sidmill.catalog.tables import Table
-from sidmill.errors import InputError
+from sidmill.errors import InputError, quoted
+from sidmill.tables.table import Table
 
 log = logging.getLogger("sidmill")
 
 LABEL = r"-[01]$"  # an impression log marks each item shown as clicked or not: N55-1 N72-0
-
-
-def rows_of(values: pl.Series, keys: pl.Series) -> pl.Series:
-    """The row of each value in `keys`, or null. Spaces at either end matter only where they tell two keys apart."""
-    if not (bare := keys.str.strip_chars()).is_duplicated().any():
-        values, keys = values.str.strip_chars(), bare
-    index = keys.to_frame("key").with_row_index("row")
-    return values.to_frame("key").join(index, on="key", how="left", maintain_order="left")["row"].cast(pl.UInt32)
 
 
 def as_lists(cells: pl.Series) -> pl.Series:
@@ -43,6 +34,11 @@ def _share_known(values: pl.Series, keys: pl.Series) -> float:
     return int(values.str.strip_chars().is_in(keys.implode()).sum()) / max(len(values), 1)
 
 
+def _share_listed(cells: pl.Series, keys: pl.Series) -> float:
+    items = as_lists(cells).explode(empty_as_null=False)
+    return max(_share_known(items, keys), _share_known(items.str.replace(LABEL, ""), keys))
+
+
 def holds_items(table: Table, name: str, keys: pl.Series) -> bool:
     """Whether a good part of what a column starts with are keys, alone or in lists."""
     cells = _sample(table, name)
@@ -50,8 +46,7 @@ def holds_items(table: Table, name: str, keys: pl.Series) -> bool:
         return False
     if not cells.dtype.is_nested() and _share_known(cells.cast(pl.String), keys) > 0.25:
         return True
-    items = as_lists(cells).explode(empty_as_null=False)
-    return max(_share_known(items, keys), _share_known(items.str.replace(LABEL, ""), keys)) > 0.25
+    return _share_listed(cells, keys) > 0.25
 
 
 def holds_lists(table: Table, name: str, keys: pl.Series) -> bool:
@@ -62,8 +57,7 @@ def holds_lists(table: Table, name: str, keys: pl.Series) -> bool:
         several = (as_lists(cells).list.len() > 1) | cells.str.starts_with("[")
         if not several.any() or _share_known(cells.filter(several), keys):  # a key may hold spaces or commas
             return False
-        items = as_lists(cells.filter(several)).explode(empty_as_null=False)
-        return max(_share_known(items, keys), _share_known(items.str.replace(LABEL, ""), keys)) > 0.5
+        return _share_listed(cells.filter(several), keys) > 0.5
     return holds_items(table, name, keys) or table.lines is not None
 
 

@@ -1,126 +1,121 @@
-"""Image files to vectors, by a Hugging Face vision model. They are cached by the bytes of each file."""
+"""An item's image: its bytes, their hash, and the picture that they decode to."""
 
 import hashlib
 import io
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from sidmill.catalog.cache import DIGEST
-from sidmill.catalog.embed import cached, resolve
-from sidmill.catalog.source import is_remote
-from sidmill.errors import InputError
-from sidmill.params.data import EncoderParams
-from sidmill.storage import fingerprint
+from sidmill.addresses import redacted
+from sidmill.catalog.hashes import DIGEST
+from sidmill.catalog.image_roots import ImageFile
+from sidmill.errors import InputError, SidmillError
+from sidmill.tables.downloads import Missing, http_blocks, retried
 
 SUFFIX = r"(?i)\.(jpe?g|png|webp|gif|bmp|tiff?|avif|ppm)(\?.*)?$"
-SHARD_IMAGES = 512  # the most that a kill can lose
-GPU_BATCH = 32
 MAX_BYTES = 256 * 2**20
+MAX_PIXELS = 70_000_000
+MAX_ASPECT = 1_000  # a model's processor enlarges the short side, and the long one with it
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")  # for EPS, Pillow runs Ghostscript
+DECODING_VERSION = 2  # in the cache's key, so that no vector is reused of an image that was decoded otherwise
 
-Image = str | bytes  # the address of a file, or its content
+Image = ImageFile | bytes
 
 
 def content(image: Image) -> bytes:
     if isinstance(image, bytes):
         return image
-    import fsspec
+
+    def read() -> bytes:
+        data = io.BytesIO()
+        for block in _blocks(image):
+            if data.tell() + len(block) > MAX_BYTES:
+                raise InputError(f"image {image.name} is over the limit of {MAX_BYTES // 2**20} MiB.")
+            data.write(block)
+        return data.getvalue()
 
     try:
-        with fsspec.open(image, expand=False) if is_remote(image) else Path(image).open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except FileNotFoundError:
-        raise InputError(f"there is no image {image}. Fix the path, or leave the cell empty.") from None
-    except Exception as error:  # each file system has errors of its own
-        raise InputError(f"image {image} cannot be read ({(str(error) or repr(error)).splitlines()[0]}).") from None
-    if len(data) > MAX_BYTES:
-        raise InputError(f"image {image} is over the limit of {MAX_BYTES // 2**20} MiB.")
-    return data
+        return retried(read, image.name, str(image.address))
+    except Missing:
+        raise InputError(f"there is no image {image.name}. Fix the path, or leave the cell empty.") from None
+
+
+def _blocks(image: ImageFile) -> Iterator[bytes]:
+    address = image.address
+    if isinstance(address, str) and address.lower().startswith(("http://", "https://")):
+        yield from http_blocks(
+            address, lambda to: image.roots.check_address(to, f"{image.name}, redirected to {redacted(to)}")
+        )
+        return
+    import fsspec
+
+    if isinstance(address, Path) and not address.is_file():  # a pipe or a device might never end
+        raise FileNotFoundError(address)
+    with address.open("rb") if isinstance(address, Path) else fsspec.open(address, expand=False) as file:
+        while block := file.read(2**22):
+            yield block
 
 
 def digest(image: Image) -> bytes:
-    return hashlib.blake2b(content(image), digest_size=DIGEST.itemsize).digest()
+    """The hash of the file's bytes. What is no image, or too large a one, is refused now, before any is embedded."""
+    data = content(image)
+    with warnings.catch_warnings(action="ignore"), _header(image, data):  # Pillow warns of its own, higher limit
+        return _hashed(data)
 
 
-def image_revision(params: EncoderParams) -> str:
-    return resolve(params.image_name, params.image_revision, "encoder.image_")[1]
+def _hashed(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=DIGEST.itemsize).digest()
 
 
-def embed_images(
-    images: Sequence[Image], digests: np.ndarray, params: EncoderParams, cache: Path | None, device: str
-) -> np.ndarray:
-    """One unit-length float32 vector per image."""
-    source, revision = resolve(params.image_name, params.image_revision, "encoder.image_")
-
-    def encode(rows: np.ndarray, advance: Callable[[int], object]) -> np.ndarray:
-        import torch
-
-        from sidmill.quantize.tiles import in_parallel
-
-        forward = _load(params.image_name, source, None if Path(source).is_dir() else revision, device)
-        # Every batch has one shape, so that an image's vector does not depend on the others.
-        size = 1 if device == "cpu" else GPU_BATCH
-        batches = [[images[row] for row in rows[start : start + size]] for start in range(0, len(rows), size)]
-        parts = []
-        for part in in_parallel(lambda batch: forward(batch, size), batches, torch.device(device)):
-            parts.append(part)
-            advance(len(part))
-        return torch.nn.functional.normalize(torch.cat(parts)).cpu().numpy()
-
-    folder = cache and cache / fingerprint(["image", revision])
-    return cached(digests, np.arange(len(digests)), encode, folder, SHARD_IMAGES, "image", params.image_name)
-
-
-def _opened(image: Image) -> Any:
-    """Upright, in RGB, and on white where it is transparent."""
+@contextmanager
+def _header(image: Image, data: bytes) -> Iterator[Any]:
+    """The picture, not yet decoded. A failure to decode it in the block becomes one line."""
     from PIL import Image as Picture
-    from PIL import ImageOps
 
+    name = "An image in the catalog" if isinstance(image, bytes) else image.name
+    too_large = f"over the limit of {MAX_PIXELS:,} pixels"
+    Picture.init()
     try:
-        picture = ImageOps.exif_transpose(Picture.open(io.BytesIO(content(image))))
-        if picture.mode.startswith("I;16"):  # a plain conversion would clip it to white
-            picture = Picture.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-        return Picture.alpha_composite(Picture.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert(
-            "RGB"
-        )
+        picture = Picture.open(io.BytesIO(data), formats=[each for each in FORMATS if each in Picture.OPEN])
+        if picture.width * picture.height > MAX_PIXELS:
+            raise ValueError(f"{picture.width:,} × {picture.height:,} is {too_large}")
+        if max(picture.size) > MAX_ASPECT * min(picture.size):
+            raise ValueError(f"one side is over {MAX_ASPECT:,} times the other")
+        yield picture
     except (OSError, ValueError, SyntaxError, Picture.DecompressionBombError) as error:
-        name = image if isinstance(image, str) else "An image in the catalog"
-        cause = "not an image" if isinstance(error, Picture.UnidentifiedImageError) else error
+        causes = {Picture.UnidentifiedImageError: "not an image", Picture.DecompressionBombError: too_large}
+        cause = causes.get(type(error), error)
         raise InputError(f"{name}: cannot be read ({cause}). Replace it, or leave its cell empty.") from None
 
 
-@lru_cache(maxsize=1)
-def _load(name: str, source: str, revision: str | None, device: str) -> Callable[[list[Image], int], Any]:
-    import torch
-    from safetensors import SafetensorError
-    from transformers import AutoModel
-    from transformers.models.auto.image_processing_auto import AutoImageProcessor
-    from transformers.utils import logging as transformers_logging
+def decoded(image: Image, known: bytes) -> Any:
+    """Upright, in RGB, and on white where it is transparent. `known` is its digest, by which its vector is cached."""
+    from PIL import Image as Picture
+    from PIL import ImageOps
 
-    transformers_logging.disable_progress_bar()
-    options = {"revision": revision, "trust_remote_code": False}
-    level = transformers_logging.get_verbosity()
-    transformers_logging.set_verbosity_error()  # it reports a classifier's head as unused
-    try:
-        # Pillow resizes alike everywhere, and torchvision, where it is installed, does not resize like Pillow.
-        processor = AutoImageProcessor.from_pretrained(source, backend="pil", **options)
-        model, loaded = AutoModel.from_pretrained(source, dtype=torch.float32, output_loading_info=True, **options)
-    except (OSError, ValueError, ImportError, LookupError, TypeError, SafetensorError) as error:
-        cause = "it needs its own code run, which sidmill never does" if "trust_remote_code" in str(error) else error
-        raise InputError(f'encoder.image_name: cannot load "{name}": {str(cause).strip().splitlines()[0]}') from None
-    finally:
-        transformers_logging.set_verbosity(level)
-    run = getattr(model.to(device).eval(), "get_image_features", model)  # CLIP and its kin have a text tower too
-    pooled = not any("pooler" in key for key in loaded["missing_keys"])  # one that was not saved is random
+    data = content(image)
+    if isinstance(image, ImageFile) and _hashed(data) != known:  # such as a server's placeholder during an outage
+        raise SidmillError(f"image {image.name} changed while the catalog was read. Run the same command again.")
+    with _header(image, data) as header:
+        picture = ImageOps.exif_transpose(header)
+        if picture.mode[0] in "IF":  # a plain conversion would clip it to white or black
+            picture = Picture.fromarray(_eight_bits(np.asarray(picture, np.float32)))
+        white = Picture.new("RGBA", picture.size, "white")
+        return Picture.alpha_composite(white, picture.convert("RGBA")).convert("RGB")
 
-    @torch.inference_mode()
-    def forward(batch: list[Image], size: int) -> torch.Tensor:
-        pictures = list(map(_opened, batch))
-        output = run(**processor(images=pictures + pictures[:1] * (size - len(batch)), return_tensors="pt").to(device))
-        vectors = output if isinstance(output, torch.Tensor) else output.get("pooler_output") if pooled else None
-        return (output.last_hidden_state[:, 0] if vectors is None else vectors)[: len(batch)].flatten(1)
 
-    return forward
+def _eight_bits(values: np.ndarray) -> np.ndarray:
+    """Grey values of 0 to 1, of 8 bits or of 16 keep their brightness. Any other range is stretched to fill 8 bits."""
+    finite = values[np.isfinite(values)]
+    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
+    for top, factor in [(1, 255), (255, 1), (65_535, 1 / 256)]:
+        if low >= 0 and high <= top and (high > top / 16 or low == high):
+            scaled = values * factor
+            break
+    else:
+        scaled = (values - low) * (255 / (high - low or 1))
+    return np.nan_to_num(scaled).clip(0, 255).astype(np.uint8)

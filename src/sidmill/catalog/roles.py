@@ -1,31 +1,58 @@
-"""Which of a catalog's columns hold its keys, text and vectors. What the params name wins over what is found."""
+"""Which of a catalog's columns hold its keys, text and vectors. What the params name wins over what is found.
+
+What a release was read by wins over it too, so that the rows of one file cannot change how an item is read.
+"""
 
 import logging
+from collections.abc import Mapping, Sequence
 
 import polars as pl
 
-from sidmill.catalog import columns, tables, text, vectors
-from sidmill.catalog.columns import listed, plain, quoted
-from sidmill.catalog.records import ENTRY_KEY, ENTRY_LIST
+from sidmill.catalog import columns, totals
+from sidmill.catalog.rules import CURRENT, Rules
 from sidmill.catalog.sources import TEXT
-from sidmill.catalog.tables import Table
-from sidmill.errors import InputError
+from sidmill.errors import InputError, listed, quoted
 from sidmill.params.data import DataParams
+from sidmill.tables import matrices, text, vectors
+from sidmill.tables.names import like_ids, plain
+from sidmill.tables.records import ENTRY_KEY, ENTRY_LIST
+from sidmill.tables.table import INDEX, Table, is_empty
 
 log = logging.getLogger("sidmill")
 
 WORDS = r"\p{L}{2}|\p{Han}"
+
+Columns = Mapping[str, Sequence[str]]  # by role: "key", "text" and "vector"
 
 
 def named(params: DataParams) -> list[str]:
     return [*filter(None, [params.key_column, params.vector_column, *(params.text_columns or ())])]
 
 
-def fields_beside(table: Table, params: DataParams, key: str | None, sources: list[str]) -> list[str]:
+def _still_there(names: Sequence[str], before: Sequence[str]) -> list[str]:
+    """Those of the columns `before` that are among `names`, as they are spelt now."""
+    spelt = {plain(name): name for name in reversed(names)} | {name: name for name in names}
+    return [found for name in before if (found := spelt.get(name) or spelt.get(plain(name)))]
+
+
+def has_content(table: Table, params: DataParams, before: Columns) -> bool:
+    """Whether the params, a release or the usual names point to a column of text or of vectors."""
+    if (
+        params.text_columns
+        or params.vector_column
+        or params.sources
+        or _still_there(table.columns, before.get("vector", ()))
+    ):
+        return True
+    vector = columns.usual(table.columns, columns.VECTOR, "data.vector_column", table.path)
+    return bool(vector or _text_columns(table, table.columns, None, CURRENT, before.get("text", ())))
+
+
+def fields_beside(table: Table, params: DataParams, key: str | None, sources: list[str], before: Columns) -> list[str]:
     """The text columns of a catalog with several sources. One that is a source of its own is not found again."""
     if params.text_columns:
         return [columns.named(table.columns, name, "data.text_columns", table.path) for name in params.text_columns]
-    found = _text_columns(table, [name for name in table.columns if name != key], key, False)
+    found = _text_columns(table, [name for name in table.columns if name != key], key, CURRENT, before.get("text", ()))
     if TEXT not in (params.sources or ()):
         return found
     if found := [name for name in found if name not in sources]:
@@ -40,14 +67,16 @@ def check_nameless(table: Table, params: DataParams) -> None:
     log.warning(f"{table.path}: it has no header, so its columns are told by what they hold. {advice}")
 
 
-def key_column(table: Table, params: DataParams, legacy: bool) -> str | None:
+def key_column(table: Table, params: DataParams, rules: Rules, before: Columns) -> str | None:
     """None if the table is only vectors."""
     param, names = "data.key_column", [name for name in table.columns if name not in table.matrices]
     if params.key_column and (names or not table.matrices):
         return columns.named(names, params.key_column, param, table.path)
-    if legacy and (table.matrices or ENTRY_KEY in names):
+    if (kept := _still_there(names, before.get("key", ()))) and not table.nameless:
+        return kept[0]
+    if not rules.inner_keys and (table.matrices or ENTRY_KEY in names):
         return ENTRY_KEY if ENTRY_KEY in names else None
-    usual = [name for name in columns.KEY if not (legacy and name in columns.LATER)]
+    usual = [name for name in columns.KEY if name not in rules.unknown_columns]
     found = columns.usual(names, [*usual, *(f"{name}s" for name in usual if table.matrices)], param, table.path)
     if ENTRY_KEY in names:
         if found and not table.column(found).cast(pl.String).equals(table.column(ENTRY_KEY)):
@@ -56,8 +85,10 @@ def key_column(table: Table, params: DataParams, legacy: bool) -> str | None:
                 f'their field {quoted(found)}. Set {param} to "entry_key" or to {quoted(found)}.'
             )
         return ENTRY_KEY
-    like = columns.like_ids(names)
-    leading = [name for name in names[:1] if name in (*like, tables.INDEX) or plain(name) == "handle"]
+    if found and rules.complete_keys and params.incomplete_rows == "refuse":
+        return _complete_key(table, found, [name for each in usual for name in names if plain(name) == each])
+    like = like_ids(names)
+    leading = [name for name in names[:1] if name in (*like, INDEX) or plain(name) == "handle"]
     if found := found or next(iter(like if len(like) == 1 else leading), None):
         return found
     if table.nameless:
@@ -73,20 +104,35 @@ def key_column(table: Table, params: DataParams, legacy: bool) -> str | None:
     raise columns.missing("key", names, param, table.path, "data.columns")
 
 
+def _complete_key(table: Table, first: str, usual: list[str]) -> str:
+    """`first`, unless it has gaps and another of the `usual` columns has none, as an ID beside an optional SKU."""
+    if len(usual) < 2 or not (gaps := is_empty(table.column(first))).any():
+        return first
+    for name in usual:
+        cells = table.column(name)
+        if not (cells.dtype.is_nested() or is_empty(cells).any()) and cells.is_unique().all():
+            if cells.filter(gaps).cast(pl.String).str.contains(totals.LABEL).all():
+                break
+            log.info(f"{table.path}: {quoted(first)} is not the key, as {gaps.sum():,} row(s) have none.")
+            return name
+    return first
+
+
 def content_columns(
-    table: Table, params: DataParams, key: str | None, legacy: bool, prefixes: list[str]
+    table: Table, params: DataParams, key: str | None, rules: Rules, prefixes: list[str], before: Columns
 ) -> tuple[list[str], list[str]]:
     """The text columns, and those of the vector if it is to be used."""
     text_param, vector_param = "data.text_columns", "data.vector_column"
     others = [name for name in table.columns if name not in (key, ENTRY_KEY, *prefixes)]
-    vector = None
-    if params.vector_column and list(table.matrices) != [vectors.BARE]:
+    vector, kept = None, _still_there(others, before.get("vector", ()))
+    kept = kept if len(kept) == len(before.get("vector", ())) else []
+    if params.vector_column and list(table.matrices) != [matrices.BARE]:
         vector = columns.named(table.columns, params.vector_column, vector_param, table.path)
     elif table.matrices:
-        vector = vectors.only_matrix(table)
+        vector = kept[0] if kept and kept[0] in table.matrices else matrices.only_matrix(table)
     elif key is None:
-        return [], others
-    if params.text_columns and others != [vectors.BARE]:
+        return [], kept if len(kept) == len(others) else others
+    if params.text_columns and others != [matrices.BARE]:
         fields = [columns.named(table.columns, name, text_param, table.path) for name in params.text_columns]
         if numbers := [name for name in fields if name != vector and vectors.holds_vectors(table, name)]:
             log.warning(
@@ -94,10 +140,12 @@ def content_columns(
             )
         return fields, [vector] if vector else []
 
-    vector = vector or columns.usual(table.columns, columns.VECTOR, vector_param, table.path)
-    fields = [name for name in _text_columns(table, others, key, legacy) if name != vector]
-    if fields or vector:
-        return fields, [vector] if vector else []
+    if not (vector or kept):
+        vector = columns.usual(table.columns, columns.VECTOR, vector_param, table.path)
+    found = [vector] if vector else kept
+    fields = [name for name in _text_columns(table, others, key, rules, before.get("text", ())) if name not in found]
+    if fields or found:
+        return fields, found
     lists = [name for name in others if vectors.holds_vectors(table, name)]
     if len(lists) > 1:
         raise InputError(f"{table.path}: any of {listed(lists)} could be the vectors. Choose with {vector_param}.")
@@ -110,8 +158,10 @@ def content_columns(
     raise columns.missing("text or vector", table.columns, param, table.path, "data.columns")
 
 
-def _text_columns(table: Table, others: list[str], key: str | None, legacy: bool) -> list[str]:
-    """The usual columns that hold words, the title first."""
+def _text_columns(table: Table, others: list[str], key: str | None, rules: Rules, before: Sequence[str]) -> list[str]:
+    """Those that a release was read by `before`, or else the usual columns that hold words, the title first."""
+    if (kept := _still_there(table.columns, before)) and len(kept) == len(before):
+        return kept
     if table.nameless:
         samples = {name: table.sample(name) for name in others}
         prose = [
@@ -123,13 +173,12 @@ def _text_columns(table: Table, others: list[str], key: str | None, legacy: bool
         ]
         distinct = [name for name in prose if samples[name].n_unique() > 0.8 * len(samples[name])]
         return list(dict.fromkeys([*distinct[:1], *prose]))
-    unknown = (
-        columns.LATER if legacy else set() if "handle" in plain(key or "") else {"type"}
-    )  # a shop's kind of product
+    unknown = rules.unknown_columns | (set() if "handle" in plain(key or "") else {"type"})  # a shop's kind of product
     groups = [[name for name in group if name not in unknown] for group in (columns.TITLE, *zip(columns.DETAILS))]
     found = [columns.usual(table.columns, group, "data.text_columns", table.path) for group in groups]
-    fields = [name for name in found if name and not vectors.holds_vectors(table, name)]
-    return [name for name in fields if legacy or not _only_numbers(table, name)]
+    fields = [name for name in found if name and (name in kept or not vectors.holds_vectors(table, name))]
+    fields += [name for name in kept if name not in fields]
+    return [name for name in fields if rules.numbers_as_text or name in kept or not _only_numbers(table, name)]
 
 
 def _only_numbers(table: Table, name: str) -> bool:

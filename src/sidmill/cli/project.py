@@ -20,7 +20,9 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="The project
 
     create(folder)
     typer.echo(f"The project is in {folder}. It runs on a demo catalog until params.yaml names yours in data.path.\n")
-    typer.echo(f"  cd {shlex.quote(str(folder))}\n  make train")
+    typer.echo(
+        f"  cd {shlex.quote(str(folder))}\n  make train\n\nIts README.md leads on to serving and a nightly schedule."
+    )
 
 
 @commands.command()
@@ -45,10 +47,34 @@ def stage(name: str, seed: int | None = None, recipe: str = "semantic_ids") -> N
 
 @internal.command()
 def prune(dry_run: Annotated[bool, typer.Option("--dry-run")] = False, recipe: str = "semantic_ids") -> None:
-    """Delete superseded runs."""
-    from sidmill.project import open_pipeline
+    """Delete superseded runs and releases."""
+    from sidmill.project import Busy, champion, exclusive, open_pipeline, pruning
 
-    open_pipeline(recipe).prune(dry_run)
+    (pipeline := open_pipeline(recipe)).prune(dry_run)
+    if recipe == "semantic_ids":
+        try:
+            with exclusive():
+                pruning.prune_releases(pipeline.params, champion.promoted(), dry_run)
+        except Busy:
+            typer.echo("Another run is at work, so the releases are left to it.")
+
+
+@internal.command()
+def check_removed(customer: str) -> None:
+    """Refuse if the log has rows of this customer."""
+    from sidmill.project import erasing, layout
+
+    erasing.check_removed(layout.read_params(), customer)
+
+
+@internal.command()
+def delete_the_past() -> None:
+    """Delete all but the champion and today's data."""
+    from sidmill.project import erasing, exclusive, layout
+
+    params = layout.read_params()
+    with exclusive():
+        erasing.delete_the_past(params)
 
 
 @internal.command()
@@ -59,6 +85,19 @@ def rollback(name: Annotated[str | None, typer.Argument()] = None) -> None:
     layout.read_params()
     with exclusive():
         typer.echo(f"Release {champion.roll_back(name).name} is the champion.")
+
+
+@internal.command()
+def grant(users: list[str], recipe: str = "semantic_ids") -> None:
+    """Let users of the team's MLflow write to this project's experiment and models."""
+    from sidmill.project import open_pipeline, recommending
+    from sidmill.tracking import access
+
+    store = open_pipeline(recipe).store
+    stores = [store, recommending.model_registry(store)] if recipe == "semantic_ids" else [store]
+    access.grant(stores, users)
+    models = " and ".join(each.model for each in stores)
+    typer.echo(f"{', '.join(users)} can now log to the experiment {store.experiment}, and register {models}.")
 
 
 @internal.command()

@@ -2,25 +2,28 @@
 
 import logging
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import polars as pl
 
-from sidmill import params as schema
-from sidmill.catalog.columns import quoted
-from sidmill.catalog.split import roles
-from sidmill.errors import InputError
+from sidmill.catalog.split import TEST, TRAIN, protocol, roles
+from sidmill.errors import InputError, quoted
 from sidmill.formats import export as formats
 from sidmill.formats.ngrams import MOST_ROWS
+from sidmill.formats.users import renumbered
+from sidmill.params import Given, ParamsLike, gather
 from sidmill.params.data import DEMO
-from sidmill.release.release import Release, load, table_of
-from sidmill.stages.identity import input_hashes
+from sidmill.release.ledger import related
+from sidmill.release.release import Release, load
+from sidmill.stages.identity import log_hashes
+from sidmill.tables.folders import local_files
 
 log = logging.getLogger("sidmill")
 
-TAKEN_BY = {"interactions": ("lcrec", "sft"), "since": ("sft",), "history": ("sft",), "rows": ("ngrams",)}
+WITH_LOG = ("lcrec", "sft")
+TAKEN_BY = {"interactions": WITH_LOG, "users": WITH_LOG, "since": ("sft",), "history": ("sft",), "rows": ("ngrams",)}
 
 
 def export(
@@ -29,63 +32,57 @@ def export(
     out: str | Path,
     *,
     interactions: Any = None,
+    users: str | Path | None = None,
     since: Release | str | Path | None = None,
     history: int | None = None,
     rows: int | None = None,
-    params: Mapping[str, Any] | str | Path | None = None,
+    params: ParamsLike = None,
 ) -> list[Path]:
     """What `sidmill export` does with the same options. `interactions` may be a table. Returns the files written."""
-    values = schema.gather(params) if isinstance(params, str | Path) else schema.overlay({}, params or {})
-    return export_values(release, format, Path(out), interactions, since, history, rows, values, "params")
-
-
-def export_values(
-    release: Release | str | Path,
-    name: str,
-    out: Path,
-    interactions: Any,
-    since: Release | str | Path | None,
-    history: int | None,
-    rows: int | None,
-    values: Mapping[str, Any],
-    source: str,
-) -> list[Path]:
-    """`export`, on params that are already merged."""
+    name, settings = format, gather(params)
     if name not in formats.FORMATS:
         raise InputError(f"--format {quoted(name)}: the formats are {', '.join(formats.FORMATS)}.")
-    given = {"interactions": interactions, "since": since, "history": history, "rows": rows}
+    given = {
+        "interactions": interactions,
+        "users": users and Path(users),
+        "since": since,
+        "history": history,
+        "rows": rows,
+    }
     given = {option: value for option, value in given.items() if value is not None}
     for option, value in given.items():
         if name not in TAKEN_BY[option]:
             raise InputError(f"--{option} is for --format {' or '.join(TAKEN_BY[option])}, not {name}. Leave it out.")
-        if option in ("history", "rows") and not (isinstance(value, int) and 1 <= value <= MOST_ROWS):
+        if option in ("history", "rows") and not (type(value) is int and 1 <= value <= MOST_ROWS):
             raise InputError(f"--{option} is {value!r}. Give a whole number from 1 to {MOST_ROWS:,}.")
-    if values and name not in TAKEN_BY["interactions"]:
-        raise InputError(f"{source}: params only say how to read a log, and --format {name} has none. Leave them out.")
+    if settings.values and name not in WITH_LOG:
+        raise InputError(
+            f"{settings.source}: params only say how to read a log, and --format {name} has none. Leave them out."
+        )
     release = release if isinstance(release, Release) else load(release)
     if isinstance(since, str | os.PathLike):
         given["since"] = since = load(since)
-    if since and since.manifest["parent"] == release.name:
-        raise InputError(f"--since: release {since.name} comes after {release.name}. Swap the two.")
-    if since and since.name != release.name and not release.manifest["parent"]:
+    if since and not related(release, since):
         raise InputError(
             f"--since: release {release.name} does not descend from {since.name}, so its tokens mean other things. "
             "Leave out --since, and train from the base model."
         )
-    if name in TAKEN_BY["interactions"]:
-        given["interactions"] = _log(release, interactions, values, source, needed=name == "sft")
-    return formats.export(release, name, out, formats.Options(**given))
+    if since and release.name in (since.manifest["parent"], *since.manifest["predecessors"]):
+        raise InputError(f"--since: release {since.name} comes after {release.name}. Swap the two.")
+    if name in WITH_LOG:
+        given["interactions"] = _log(release, interactions, settings, needed=name == "sft")
+    return formats.export(release, name, Path(out), formats.Options(**given))
 
 
-def _log(release: Release, given: Any, values: Mapping[str, Any], source: str, needed: bool) -> pl.DataFrame | None:
+def _log(release: Release, given: Any, settings: Given, needed: bool) -> pl.DataFrame | None:
     """The log `given`, or else the one that the release was fitted with, if that is still on this machine."""
-    given = schema.parse(values, source).data.interactions if given is None else given
+    given = settings.parse().data.interactions if given is None else given
     if given is not None:
-        return _read(release, given, values, source)
+        return _read(release, given, settings)
     own = release.manifest["params"]["data"]["interactions"]
-    if own and (Path(own).is_file() or (own == DEMO and needed)):
+    if own and (local_files(Path(own).expanduser()) or (own == DEMO and needed)):
         try:
-            return _read(release, own, values, source)
+            return _read(release, own, settings)
         except InputError as error:
             if needed:
                 raise
@@ -94,22 +91,34 @@ def _log(release: Release, given: Any, values: Mapping[str, Any], source: str, n
     return None
 
 
-def _read(release: Release, given: Any, values: Mapping[str, Any], source: str) -> pl.DataFrame:
+def _read(release: Release, given: Any, settings: Given) -> pl.DataFrame:
     from sidmill.catalog.interactions import read_interactions
     from sidmill.catalog.items import Catalog
+    from sidmill.release.scratch import fitted_split, has_seen
+    from sidmill.stages.parent import log_params
 
-    stored, path = release.manifest["params"], os.fspath(given) if isinstance(given, str | os.PathLike) else None
-    own, inherited = stored["data"]["interactions"], {"prepare": stored["prepare"]}
-    if path and own and Path(path).resolve() == Path(own).resolve():  # the same file is read in the same way
-        inherited["data"] = stored["data"]
-    params = schema.parse(schema.overlay(values, {"data.interactions": path}), source, inherited)
-    items = Catalog(table_of(release, "ids")["key"], positional=release.manifest["positional"])
-    used = read_interactions(params.data, items, None if path else given, user_keys=True)
+    path = os.fspath(given) if isinstance(given, str | os.PathLike) else None
+    params = settings.over({"data.interactions": path}).parse(log_params(release))
+    items = Catalog(release.table("ids")["key"], positional=release.manifest["positional"])
+    used = read_interactions(
+        params.data, items, None if path else given, user_keys=True, stored=release.manifest["log"]
+    )
     assert used is not None
-    no_items = pl.DataFrame(schema=["key", "content", "title", "text_hash"])
-    if release.manifest["inputs"].get("interactions") not in (None, input_hashes(no_items, used)["interactions"]):
+    if release.manifest["inputs"].get("interactions") not in (None, log_hashes(used)["interactions"]):
         log.warning(
             f"{path or 'interactions'}: not the log that release {release.name} was fitted with, or read in another "
             "way. It is split by the same rule, but its IDs may have seen interactions that are held out now."
         )
-    return used.with_columns(role=roles(used, params.prepare.split))
+    split = fitted_split(release) if params.prepare.split == "auto" else params.prepare.split
+    role = np.full(len(used), TRAIN) if split == "none" else roles(used, split)
+    if has_seen(release, used, role == TEST, protocol(used, split)):
+        log.warning(
+            f"The IDs of release {release.name} have learnt the interactions that are held out here, which flatters a "
+            'test on them. To measure a model, fit the release with prepare.split "time" or "leave-one-out".'
+        )
+    columns: dict[str, Any] = {
+        "role": role,
+        "opens": used.order_starts,
+        "user_key": used.users["key"].gather(used.user),
+    }
+    return renumbered(used.events.select("user", "item").with_columns(**columns))

@@ -2,21 +2,23 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from sidmill import params as schema
 from sidmill.catalog.items import Catalog
+from sidmill.commands.out import train_into
 from sidmill.engine.tracker import Tracker
 from sidmill.errors import InputError
-from sidmill.ids.unique import check_capacity
+from sidmill.params import Given, Params, ParamsLike, gather
 from sidmill.release.files import MANIFEST, check_out, check_vacant
 from sidmill.release.release import Release, load
+from sidmill.stages.choice import with_choices
 from sidmill.stages.identity import changed_since, has_params
-from sidmill.stages.parent import check_params, inherited_params, lineage_of
+from sidmill.stages.parent import check_params, checked_lineage, inherited_params
 from sidmill.stages.prepare import Prepared, prepare, read_items
+from sidmill.tokenizer.unique import check_capacity
 
 log = logging.getLogger("sidmill")
 
@@ -28,7 +30,7 @@ def fit(
     keys: Any = None,
     interactions: Any = None,
     previous: Release | str | Path | None = None,
-    params: Mapping[str, Any] | str | Path | None = None,
+    params: ParamsLike = None,
     **sections: Any,
 ) -> Release:
     """Give every item of a catalog a semantic ID.
@@ -41,84 +43,65 @@ def fit(
     """
     if vectors_or_path is None:
         raise InputError("fit: give a matrix, a table or the path of a catalog, not None.")
-    return fit_values(vectors_or_path, out, interactions, previous, *given_params(params, sections), keys)
+    return fit_catalog(gather(params).over(sections), out, vectors_or_path, keys, interactions, previous)
 
 
-def given_params(
-    params: Mapping[str, Any] | str | Path | None, sections: Mapping[str, Any]
-) -> tuple[dict[str, Any], str]:
-    """The values of a Python call's `params` and keywords, and what to call them in a message."""
-    if isinstance(params, str | Path):
-        return schema.overlay(schema.gather(params), sections), str(params)
-    return schema.overlay(schema.overlay({}, params or {}), sections), "params"
-
-
-def fit_values(
-    catalog: Any,
+def fit_catalog(
+    given: Given,
     out: str | Path | None,
-    interactions: Any,
-    previous: Release | str | Path | None,
-    values: Mapping[str, Any],
-    source: str,
+    catalog: Any = None,
     keys: Any = None,
+    interactions: Any = None,
+    previous: Release | str | Path | None = None,
 ) -> Release:
-    """`fit`, on params that are already merged. With no `catalog`, it is the one that they name."""
+    """With no `catalog`, it is the one that the params name."""
     is_file = catalog is None or isinstance(catalog, str | os.PathLike)
-    given = {"data.path": catalog if is_file else None, "data.interactions": interactions}
-    log_table = None if isinstance(interactions, str | os.PathLike) else given.pop("data.interactions")
-    given["release.previous"] = None if isinstance(previous, Release) else previous
-    values = schema.overlay(values, {key: os.fspath(path) for key, path in given.items() if path is not None})
+    paths = {"data.path": catalog if is_file else None, "data.interactions": interactions}
+    log_table = None if isinstance(interactions, str | os.PathLike) else paths.pop("data.interactions")
+    paths["release.previous"] = None if isinstance(previous, Release) else previous
+    given = given.over({key: os.fspath(path) for key, path in paths.items() if path is not None})
 
-    parsed = schema.parse(values, source)
+    parsed = given.parse()
     parent = previous if isinstance(previous, Release) else None
     if parent is None and parsed.release.previous:
         parent = load(parsed.release.previous)
     if parent is not None:
-        parsed = schema.parse(values, source, inherited_params(parent))
+        parsed = given.parse(inherited_params(parent))
         check_params(parsed, parent)
     out = None if out is None else Path(out)
     if out:
         check_out(out)
-    return _fit(parsed, read_items(parsed, parent, None if is_file else catalog, keys), log_table, parent, out)
+    items = read_items(parsed, parent, None if is_file else catalog, keys, log_table)
+    return _fit(parsed, items, log_table, parent, out)
 
 
-def _fit(params: schema.Params, catalog: Catalog, log_table: Any, parent: Release | None, out: Path | None) -> Release:
+def _fit(params: Params, catalog: Catalog, log_table: Any, parent: Release | None, out: Path | None) -> Release:
     from sidmill.hardware import local_device  # imports torch, which takes seconds, so other faults come first
-    from sidmill.tracking.tensorboard import TensorBoardTracker
 
-    if not catalog.prefixes:
+    if "codebook_sizes" in params.model.model_fields_set and not catalog.prefixes:
         check_capacity(len(catalog), params.model.codebook_sizes)
     local_device(params)  # one that is missing is refused before any work
-    prepared = prepare(params, catalog, parent, log_table)
-    if out is None:
-        if params.runtime.launcher == "torchrun":
-            raise InputError("Under torchrun, give fit an `out` folder that all the workers can reach.")
-        with TemporaryDirectory(prefix="sidmill-") as scratch:
-            return fit_prepared(params, prepared, parent, Path(scratch))
-    if (out / MANIFEST).exists():
+    prepared = prepare(params, catalog, parent, log_table, parent.manifest["log"] if parent else None)
+    if out and (out / MANIFEST).exists():
         done = load(out)
-        same = has_params(done, params) and done.manifest["parent"] == (parent.name if parent else None)
+        same = has_params(done, with_choices(params, prepared.items, parent))
+        same &= done.manifest["parent"] == (parent.name if parent else None)
         if not same or changed_since(done, prepared.items, prepared.inputs):
             check_vacant(out)
         log.info(f"{out} holds this release already.")
         return done
-    work = out.resolve().with_name(out.resolve().name + ".work")  # beside the release, which is written whole
-    boards = [TensorBoardTracker(work / "tensorboard")] if params.tracking.tensorboard else []
-    release = fit_prepared(params, prepared, parent, work, boards)
-    if params.runtime.launcher != "torchrun" or os.environ["RANK"] == "0":
-        release.save(out)
-    return release
+    return train_into(out, params, partial(fit_prepared, params, prepared, parent))
 
 
 def fit_prepared(
-    params: schema.Params, prepared: Prepared, parent: Release | None, work: Path, trackers: Sequence[Tracker] = ()
+    params: Params, prepared: Prepared, parent: Release | None, work: Path, trackers: Sequence[Tracker] = ()
 ) -> Release:
     """Train, assign and evaluate."""
     from sidmill.stages.assign import assign
     from sidmill.stages.evaluate import evaluate
     from sidmill.stages.train import train
 
-    lineage = lineage_of(params, prepared, parent) if parent else None
+    lineage = checked_lineage(params, prepared, parent) if parent else None
     trained = train(params, prepared, work, lineage, trackers)
     release = assign(params, prepared, trained.tokenizers[params.release.select], lineage)
     return evaluate(params, prepared, release, trained.result.history)

@@ -1,23 +1,19 @@
 """`sidmill import`: an LC-Rec or LETTER model as a release, in which every ID that was unique is kept."""
 
 import logging
-from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from sidmill import params as schema
-from sidmill.catalog.columns import quoted
 from sidmill.catalog.items import Catalog, read_catalog
-from sidmill.catalog.source import Address
-from sidmill.errors import InputError
-from sidmill.formats.index import Index, read_index, rows_of
+from sidmill.errors import InputError, quoted
+from sidmill.formats.index import Index, catalog_rows, read_index
 from sidmill.formats.lcrec import counted_from_one, read_checkpoint
-from sidmill.ids.prefixes import NONE, code_columns, packed, token_text
-from sidmill.ids.unique import check_capacity, make_unique
-from sidmill.quantize.tokenizer import Tokenizer
+from sidmill.ids import NONE, code_columns, packed, token_text
+from sidmill.params import Given
 from sidmill.release.builder import Assignment, build
 from sidmill.release.content import Content
 from sidmill.release.files import check_out
@@ -25,6 +21,9 @@ from sidmill.release.release import Release
 from sidmill.stages.evaluate import evaluate
 from sidmill.stages.prepare import Prepared, prepare
 from sidmill.storage import file_hash
+from sidmill.tables.files import Address
+from sidmill.tokenizer.frozen import Tokenizer
+from sidmill.tokenizer.unique import check_capacity, make_unique
 
 log = logging.getLogger("sidmill")
 
@@ -36,13 +35,12 @@ def import_checkpoint(
     embeddings: Address,
     index: Path | None,
     out: Path,
-    values: Mapping[str, Any],
-    source: str = "params",
+    settings: Given,
 ) -> Release:
-    """Write the release to `out`. `values` are params: those of `model` are what `fit --previous` will train with."""
+    """Write the release to `out`. The params of `model` are what `fit --previous` will train with."""
     check_out(out)
-    values = schema.overlay(values, {"data.path": str(embeddings), "data.interactions": None})
-    given = schema.parse(values, source)
+    settings = settings.over({"data.path": str(embeddings), "data.interactions": None})
+    given, source = settings.parse(), settings.source
     if given.model.prefix_columns or (data := given.data).sources:
         raise InputError(f"{source}: an imported model has no model.prefix_columns or data.sources. Leave them out.")
     tokenizer, catalog = read_checkpoint(checkpoint), read_catalog(data)
@@ -62,14 +60,14 @@ def import_checkpoint(
         inputs["index"] = file_hash(index)
     check_capacity(len(catalog), tokenizer.sizes)
 
-    params = schema.parse(schema.overlay(values, {"model": _shape(tokenizer)}), str(checkpoint))
+    params = replace(settings, source=str(checkpoint)).over({"model": _shape(tokenizer)}).parse()
     prepared = prepare(params, catalog)
     ids = _distinct(tokenizer, prepared, wanted)
     errors = tokenizer.errors(np.asarray(prepared.vectors), ids)
-    items, origin = prepared.items.drop("uses"), prepared.origin(params)
+    items, origin = prepared.items, prepared.origin(params)
     origin["inputs"] = origin["inputs"] | inputs
     migration = _migration(items["key"], wanted, published, ids)
-    assignment = Assignment(items, ids, nearest, errors, Content.of(prepared.content, prepared.order))
+    assignment = Assignment(items, ids, nearest, errors, Content.fit(prepared.content, prepared.order))
     release = evaluate(params, prepared, build(tokenizer, assignment, origin, migration=migration))
     release.save(out)
     return release
@@ -86,7 +84,7 @@ def _in_catalog_order(index: Index, catalog: Catalog, path: Path, embeddings: Ad
             f"{path}: {len(index.keys):,} items, but {embeddings} has {len(catalog):,}. Give the embeddings that the "
             'index was made from. New items can follow with "sidmill add".'
         )
-    return index.take(np.argsort(rows_of(index.keys, catalog, embeddings)))
+    return index.take(np.argsort(catalog_rows(index.keys, catalog, embeddings)))
 
 
 def _published_codes(index: Index, nearest: np.ndarray, tokenizer: Tokenizer, path: Path) -> tuple[np.ndarray, int]:

@@ -7,17 +7,19 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from sidmill.catalog.columns import quoted
 from sidmill.catalog.items import Catalog
-from sidmill.catalog.text import clean
-from sidmill.catalog.vectors import checked
-from sidmill.errors import InputError
+from sidmill.errors import InputError, quoted
 from sidmill.evaluate.summary import printable
-from sidmill.ids.prefixes import tokens
-from sidmill.ids.tree import Tree
+from sidmill.ids import tokens
+from sidmill.release.changes import changes, fate, of_item, told
 from sidmill.release.content import content_from_ids, stored_content
+from sidmill.release.encoding import codes_for, embed_for
 from sidmill.release.parsing import parse_id
-from sidmill.release.release import Release, codes_for, embed_for, file_of, prefix_levels, table_of, tokenizer_of
+from sidmill.release.release import Release, prefix_levels
+from sidmill.search.trie import Trie
+from sidmill.search.words import folded, word_matches
+from sidmill.tables.matrices import checked
+from sidmill.tables.text import clean
 
 MAX_TEXT_CHARACTERS = 100_000
 
@@ -31,48 +33,60 @@ class Finder:
 
     def __init__(self, release: Release) -> None:
         self.release = release
-        self._keys = table_of(release, "ids")["key"]
-        self._titles = pl.read_parquet(file_of(release, "items.parquet"), columns=["title"])["title"]
+        self._keys = release.table("ids")["key"]
+        self._titles = pl.read_parquet(release.file("items.parquet"), columns=["title"])["title"]
         self._rows: dict[str, int] | None = None
 
     def warm(self) -> None:
         """Build the tables that repay their cost over many questions."""
         self._rows = {key: row for row, key in enumerate(self._keys)}
         self._titles, self._keys = self._titles.rechunk(), self._keys.rechunk()
-        self._tree.rows(())
+        self._trie.rows(())
+        self.changes("")
 
     def item(self, key: str) -> dict[str, Any]:
         try:
             row = self._keys.index_of(key) if self._rows is None else self._rows.get(key)
             if row is not None:
                 return {"release": self.release.name, **self._item(row)}
-            retired = self._retired.index_of(key) is not None
+            past = told(self.changes(key))
         except (UnicodeError, TypeError):  # bytes from a command line that are not text
-            retired = False
-        advice = (
-            "It was retired when it left the catalog." if retired else f"Its keys are like {quoted(self._keys[0])}."
-        )
+            past = ""
+        advice = past or f"Its keys are like {quoted(self._keys[0])}."
         raise NotFound(f"Release {self.release.name} has no item {quoted(key)}. {advice}")
+
+    def changes(self, key: str) -> list[dict[str, Any]]:
+        """What happened to the item since the parent release, and the IDs that it had before that."""
+        return of_item(self._changes, key)
+
+    def search(self, text: str, limit: int) -> dict[str, Any]:
+        """The item with the key `text`, and then those whose title or key has its words, best first."""
+        keyed = self._keys.index_of(text.strip())
+        rows = dict.fromkeys([*([] if keyed is None else [keyed]), *word_matches(self._searchable, text, limit)])
+        return {"release": self.release.name, "matches": [self._item(row) for row in list(rows)[:limit]]}
 
     def under(self, text: str, limit: int, offset: int = 0) -> dict[str, Any]:
         """The items whose IDs are, or start with, the tokens in `text`, in order of ID."""
         prefix = parse_id(text, self.release.manifest["codebook_sizes"])
-        rows = self._tree.rows(prefix)
+        rows = self._trie.rows(prefix)
         if not len(rows):
-            raise NotFound(f"No ID in release {self.release.name} starts with {''.join(tokens(prefix))}.")
+            past = fate(self._changes, prefix)
+            raise NotFound(f"No ID in release {self.release.name} starts with {''.join(tokens(prefix))}.{past}")
         matches = [self._item(row) for row in rows[offset : offset + limit].tolist()]
         return {"release": self.release.name, "prefix": tokens(prefix), "items": len(rows), "matches": matches}
 
     def near(self, text: str, limit: int) -> dict[str, Any]:
-        """The codes of `text`, and the items whose content is most like its own."""
-        vector, tokenizer = self._embedded([text]), tokenizer_of(self.release)
-        similarity = (stored_content(self.release) or content_from_ids(self.release)).products(vector[0])
+        """The codes that an item with this text would have, and the items that best answer it as a search query."""
+        vector, tokenizer = self._embedded([text]), self.release.tokenizer
+        query = self._embedded([text], query=True)[0]
+        content = stored_content(self.release) or content_from_ids(self.release)
+        similarities, rows = content.search(query, max(limit, 1))
         matches = [
-            self._item(int(row)) | {"similarity": round(float(similarity[row]), 4)}  # text vectors have unit length
-            for row in np.argsort(-similarity, kind="stable")[:limit]
+            self._item(int(row)) | {"similarity": round(float(similarity), 4)}  # text vectors have unit length
+            for row, similarity in zip(rows[:limit], similarities, strict=False)
         ]
         # A text has no values for any prefix columns, so it is shown under those of the nearest item.
-        prefix = self.release.ids[similarity.argmax(), : prefix_levels(self.release)].tolist()
+        prefix = self.release.ids[rows[0], : prefix_levels(self.release)].tolist()
         return {
             "release": self.release.name,
             **_spelled(prefix + tokenizer.encode(vector)[0].tolist()),
@@ -95,12 +109,12 @@ class Finder:
             raise InputError(f"prefixes: give a list of {top} value(s) for each of the {len(matrix)} items.")
         values = tuple(clean(pl.Series(column, dtype=pl.String)) for column in zip(*prefixes or (), strict=True))
         catalog = Catalog(pl.Series(), vectors=matrix, prefixes=values, name="vectors")
-        for codes in codes_for(tokenizer_of(release), release.manifest, catalog, f"release {release.name}").tolist():
-            rows = self._tree.rows(codes)
+        for codes in codes_for(release.tokenizer, release.manifest, catalog, f"release {release.name}").tolist():
+            rows = self._trie.rows(codes)
             results.append(_spelled(codes) | {"key": self._keys[int(rows[0])] if len(rows) else None})
         return {"release": self.release.name, "results": results}
 
-    def _embedded(self, texts: Sequence[str]) -> np.ndarray:
+    def _embedded(self, texts: Sequence[str], query: bool = False) -> np.ndarray:
         if max(map(len, texts)) > MAX_TEXT_CHARACTERS:
             raise InputError(f"A text is over the limit of {MAX_TEXT_CHARACTERS:,} characters. Give its start.")
         try:
@@ -109,18 +123,22 @@ class Finder:
             raise InputError("A text is not valid Unicode. Give it as UTF-8.") from None
         if (cleaned == "").any():
             raise InputError("A text is empty, or nothing but markup. Give some words.")
-        return embed_for(self.release, Catalog(cleaned, cleaned))
+        return embed_for(self.release, Catalog(cleaned, cleaned), query=query)
 
     def _item(self, row: int) -> dict[str, Any]:
         return {"key": self._keys[row], **_spelled(self.release.ids[row].tolist()), "title": self._titles[row]}
 
     @cached_property
-    def _tree(self) -> Tree:
-        return Tree(self.release.ids)
+    def _trie(self) -> Trie:
+        return Trie(self.release.ids)
 
     @cached_property
-    def _retired(self) -> pl.Series:
-        return table_of(self.release, "retired")["key"]
+    def _changes(self) -> pl.DataFrame:
+        return changes(self.release)
+
+    @cached_property
+    def _searchable(self) -> pl.Series:
+        return folded(self._titles.fill_null("")) + "\n" + folded(self._keys)
 
 
 def describe(answer: Mapping[str, Any]) -> str:

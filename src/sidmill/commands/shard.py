@@ -10,20 +10,22 @@ from typing import Any
 import numpy as np
 import polars as pl
 import torch
-from tqdm import tqdm
 
-from sidmill.catalog.embed import embed, encoder_revision
 from sidmill.catalog.items import Catalog, read_catalog
-from sidmill.catalog.source import Layout
-from sidmill.catalog.tables import PARQUET, read_table, readable
+from sidmill.embed.texts import embed, encoder_revision
 from sidmill.errors import InputError, SidmillError
 from sidmill.hardware import choose_device
-from sidmill.ids.prefixes import code_columns
+from sidmill.ids import code_columns
 from sidmill.params import Params
 from sidmill.params.data import DataParams
-from sidmill.quantize.tokenizer import Tokenizer
-from sidmill.release.release import Release, codes_for, load_tokenizer_only, read_like, tokenizer_of
-from sidmill.storage import atomic, file_hash, fingerprint
+from sidmill.progress import progress
+from sidmill.release.encoding import codes_for, read_like
+from sidmill.release.release import Release, load_tokenizer_only
+from sidmill.storage import atomic, check_folder, file_hash, fingerprint
+from sidmill.tables.columnar import PARQUET
+from sidmill.tables.formats import read_table
+from sidmill.tables.table import Layout, readable
+from sidmill.tokenizer.frozen import Tokenizer
 
 log = logging.getLogger("sidmill")
 
@@ -34,7 +36,8 @@ SOURCE = "sidmill_source"  # in a shard's metadata: a hash of everything that it
 def embed_shards(params: Params, source: Path, out: Path) -> int:
     """Write each item's key, title and vector. Returns the number of items."""
     encoder = params.encoder.model_copy(update={"revision": encoder_revision(params.encoder)})
-    return _run(_Job(params.model_copy(update={"encoder": encoder}), None, encoder.model_dump()), source, out)
+    model = encoder.model_dump(exclude={"query_prompt"}) | {"version": None}  # as the stamps of stored shards have it
+    return _run(_Job(params.model_copy(update={"encoder": encoder}), None, model), source, out)
 
 
 def encode_shards(params: Params, release: Path, source: Path, out: Path) -> int:
@@ -53,7 +56,7 @@ class _Job:
         source, target = Path(shard["source"]), Path(shard["target"])
         try:
             data = self.params.data.model_copy(update={"path": str(source), "as_of": None})
-            stamp = fingerprint([file_hash(source), data.model_dump(exclude={"path"}), self.model])
+            stamp = fingerprint([file_hash(source), data.model_dump(exclude={"image_roots", "path"}), self.model])
             if not target.exists() or pl.read_parquet_metadata(target).get(SOURCE) != stamp:
                 table = self._encoded(data) if self.release else self._embedded(read_catalog(data), source)
                 with atomic(target) as draft:
@@ -81,7 +84,7 @@ class _Job:
 def _opened(path: Path, name: str, device: torch.device) -> tuple[Release, Tokenizer]:
     """`name` keeps a release that took the place of another out of the cache."""
     release = load_tokenizer_only(path)
-    return release, tokenizer_of(release).to(device)
+    return release, release.tokenizer.to(device)
 
 
 def _run(job: _Job, source: Path, out: Path) -> int:
@@ -90,7 +93,7 @@ def _run(job: _Job, source: Path, out: Path) -> int:
     if out.resolve().is_relative_to(source.resolve()):
         raise InputError(f"{out} lies inside {source}, where it would be read as input. Give another --out.")
     with readable(source):
-        table = read_table(source, Layout())
+        table = read_table(source, Layout(), PARQUET)
     filled = [file for file, height in table.shards if height]
     targets = {file: out / (file.relative_to(source) if source.is_dir() else file.name) for file in filled}
     _check_out(out, set(targets.values()))
@@ -101,11 +104,13 @@ def _run(job: _Job, source: Path, out: Path) -> int:
     outcomes = _on_ray(job, shards) if runtime.launcher == "ray" else map(job, shards)
     level = log.level
     try:
-        hidden = None if runtime.progress else True  # None hides it off a terminal
-        for outcome in tqdm(outcomes, "Shards", len(shards), unit="shard", delay=1, disable=hidden):
-            if outcome["fault"]:
-                raise (InputError if outcome["status"] == InputError.exit_status else SidmillError)(outcome["fault"])
-            log.setLevel(max(level, logging.WARNING))  # the first shard has said which columns are read
+        with progress("Shards", len(shards), "shard", runtime.progress) as advance:
+            for outcome in outcomes:
+                if fault := outcome["fault"]:
+                    raise (InputError if outcome["status"] == InputError.exit_status else SidmillError)(fault)
+                log.setLevel(level)
+                advance(1)
+                log.setLevel(max(level, logging.WARNING))  # the first shard has said which columns are read
     finally:
         log.setLevel(level)
     return table.height
@@ -113,8 +118,7 @@ def _run(job: _Job, source: Path, out: Path) -> int:
 
 def _check_out(out: Path, targets: set[Path]) -> None:
     """Only a shard that this command wrote is ever replaced, and none that it did not ask for may be left beside."""
-    if out.exists() and not out.is_dir():
-        raise InputError(f"{out} is a file, and must be a folder. Give another --out.")
+    check_folder(out)
     for file in (each for each in out.rglob("[!.]*") if each.suffix.lower() in PARQUET and each.is_file()):
         with readable(file):
             if file not in targets or SOURCE not in pl.read_parquet_metadata(file):

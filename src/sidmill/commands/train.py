@@ -2,24 +2,25 @@
 
 import difflib
 import inspect
-import os
 import shutil
-import sys
-from collections.abc import Mapping, Sequence
-from importlib import import_module
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from sidmill.commands.out import is_main_process
 from sidmill.engine import Headline, Recipe, Result
 from sidmill.engine.checkpoint import Checkpoint
+from sidmill.engine.classes import find_class
+from sidmill.engine.code_hash import code_hash
 from sidmill.engine.run import Description
 from sidmill.engine.tracker import Tracker
 from sidmill.errors import InputError
+from sidmill.params import ParamsLike, gather
 from sidmill.recipes import models
 from sidmill.recipes.built_in import BuiltIn
 from sidmill.stages import train as stage
 from sidmill.stages.evaluate import EXAMPLE, evaluate_recipe, headline_json
-from sidmill.stages.identity import code_hash, path_hash
+from sidmill.stages.identity import path_hash
 from sidmill.storage import atomic, check_folder, fingerprint, write_json
 from sidmill.tracking.tensorboard import TensorBoardTracker
 
@@ -29,27 +30,26 @@ FORMAT_VERSION = 1
 def train_recipe(
     recipe: str,
     out: str | Path,
-    params: Mapping[str, Any] | None = None,
+    params: ParamsLike = None,
     *,
-    source: str = "params",
     trackers: Sequence[Tracker] = (),
 ) -> dict[str, Any]:
     """Train `recipe`, a built-in name or "my_package.module:MyRecipe", and return what it writes to `metrics.json`.
 
     `params` are nested values, laid over the recipe's defaults and over the preset that their key `preset` names.
-    `source` says in an error where they came from. Under `out` it leaves `model.safetensors` (the main best, or else
-    the last weights), `<name>.safetensors` for each named best, `last.safetensors`, `metrics.json`, `tensorboard/`
-    and, with the checkpoints, `runs/<fingerprint>/`. Calling it again resumes.
+    Under `out` it leaves `model.safetensors` (the main best, or else the last weights), `<name>.safetensors` for each
+    named best, `last.safetensors`, `metrics.json`, `tensorboard/` and, with the checkpoints, `runs/<fingerprint>/`.
+    Calling it again resumes.
     """
-    kind, out = find_recipe(recipe), Path(out)
-    check_folder(out)
+    given, kind, out = gather(params), find_recipe(recipe), Path(out)
+    check_folder(out, replaces=["model"])
     if issubclass(kind, BuiltIn) and (out / "samples").exists() and not (out / "samples" / EXAMPLE).exists():
         raise InputError(f"{out / 'samples'} is not from an earlier run, and would be replaced. Give another --out.")
-    parsed = models.parse(kind, params or {}, source)
+    parsed = models.parse(kind, given.values, given.source)
     prepared = _prepared(kind, parsed, out) if issubclass(kind, BuiltIn) else None
     board = [TensorBoardTracker(out / "tensorboard")] if parsed.tracking.tensorboard else []
     result = stage.train_recipe(kind, parsed, prepared, out / "runs", [*board, *trackers])
-    if parsed.runtime.launcher == "torchrun" and os.environ["RANK"] != "0":
+    if not is_main_process():
         return {}
 
     main = next(iter(result.best.values()), result.last)
@@ -82,14 +82,7 @@ def find_recipe(name: str) -> type[Recipe]:
         near = difflib.get_close_matches(name.lower(), names, n=1)
         hint = f'Did you mean "{near[0]}"?' if near else f"Give {', '.join(names)} or my_package.module:MyRecipe."
         raise InputError(f'Unknown recipe "{name}". {hint}')
-    if str(Path.cwd()) not in sys.path:  # as `python -m` would have it, but without hiding an installed package
-        sys.path.append(str(Path.cwd()))
-    try:
-        found = getattr(import_module(module), attribute, None)
-    except ModuleNotFoundError as error:
-        raise InputError(f'Recipe "{name}": no module "{error.name}". Install it, or run from its folder.') from None
-    if not (isinstance(found, type) and issubclass(found, Recipe)):
-        raise InputError(f'Recipe "{name}": {module} has no subclass of sidmill.engine.Recipe named "{attribute}".')
+    found = find_class(name, Recipe, f'Recipe "{name}"')  # type: ignore[type-abstract]
     if inspect.isabstract(found):
         raise InputError(f'Recipe "{name}" must define {" and ".join(sorted(found.__abstractmethods__))}.')
     return found

@@ -11,6 +11,7 @@ from sidmill.params.run import RunParams, TrainParams
 
 if TYPE_CHECKING:
     from sidmill.engine.data import Data, Rows
+    from sidmill.engine.files import FileLists
     from sidmill.engine.launch import train
     from sidmill.engine.pruning import prune
     from sidmill.engine.ranks import gather_over_ranks, rank_share, sum_over_ranks
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "data": ("Data", "Rows"),
+    "files": ("FileLists",),
     "launch": ("train",),
     "pruning": ("prune",),
     "ranks": ("gather_over_ranks", "rank_share", "sum_over_ranks"),

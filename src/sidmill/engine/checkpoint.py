@@ -43,6 +43,7 @@ class Checkpoint:
     metrics: Mapping[str, float]  # the finite results of the evaluation at this step, if there was one
     spare: bool = False  # saved by the clock or on a signal, rather than at a planned step
     final: bool = False
+    off_schedule: bool = False  # evaluated only because the run ends here
     hashes: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     @property

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from sidmill.engine.checkpoint import initial_weights_path, read_tensors
 from sidmill.errors import InputError
+from sidmill.migrate.models import optional_tensors
 from sidmill.params.run import InitParams, TrainParams
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ def _read(path: Path, param: str) -> dict[str, "Tensor"]:
 
 def initial_weights(recipe: "nn.Module", train: TrainParams) -> dict[str, "Tensor"]:
     """The tensors that the params select and that fit `recipe`."""
-    own, later = recipe.state_dict(), getattr(recipe, "later_tensors", ())
+    own, later = recipe.state_dict(), optional_tensors(type(recipe))
     found: dict[str, Tensor] = {}
     for param, module, init in sources(train):
         found |= _fitting(own, later, param, module, init)
@@ -75,7 +76,7 @@ def _within(name: str, module: str) -> bool:
 def _fitting(
     own: Mapping[str, "Tensor"], later: Sequence[str], param: str, module: str, init: InitParams
 ) -> dict[str, "Tensor"]:
-    """If `init` is strict, all that it selects must fit. A file may lack the `later` tensors, which older models do."""
+    """If `init` is strict, all that it selects must fit. A file may lack the `later` tensors."""
     for wanted, where in [(module, param), *((each, f"{param}.modules") for each in init.modules)]:
         if not any(_within(name, wanted) for name in own):
             known = ", ".join(dict.fromkeys(name.split(".")[0] for name in own))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sidmill.engine import checkpoint
+from sidmill.engine.continuing import start_from_shorter_run
 from sidmill.engine.launchers.processes import join_torchrun, run_locally
 from sidmill.engine.recipe import Recipe
 from sidmill.engine.run import Description, Result, Run, Undescribed, lock_run
@@ -50,6 +51,8 @@ def _train_locked(job: Job, launch: Callable[[], None]) -> Result:
     with explain_full_disk(run), lock_run(run.folder, "owner", 1):
         with lock_run(run.folder, "writer", GRACE_SECONDS):
             checkpoints = checkpoint.recover(run.checkpoints)
+            if not checkpoints and (source := run.params.train.continue_from):
+                start_from_shorter_run(run, Path(source).expanduser())
             run.stop_request.unlink(missing_ok=True)
         done = False
         with suppress(Undescribed):  # a worker then writes the description again

@@ -62,21 +62,22 @@ def loop(
         final = state.step == plan.steps
         ends_epoch = final or position + 1 == plan.steps_per_epoch
         if train.eval_every_steps:
-            evaluates = final or _due(state.step, train.eval_every_steps)
+            on_schedule = _due(state.step, train.eval_every_steps)
         else:
-            evaluates = final or (ends_epoch and _due(epoch + 1, train.eval_every_epochs))
+            on_schedule = position + 1 == plan.steps_per_epoch and _due(epoch + 1, train.eval_every_epochs)
+        evaluates = final or on_schedule
         logs = ends_epoch or evaluates or _due(state.step, train.log_every_steps)
         if logs:
             recorder.record_losses(rate)
 
         metrics = _evaluate(state, recorder, device) if evaluates else {}
-        among_best = evaluates and _rank_evaluation(state, metrics, params)
+        among_best = on_schedule and _rank_evaluation(state, metrics, params)
         final = final or state.stopped_early
         if logs:
             recorder.log_status(metrics, ends_epoch, final)
         periodic = _due(state.step, params.checkpoint.every_steps)
         if final or among_best or periodic or (ends_epoch and _due(epoch + 1, params.checkpoint.every_epochs)):
-            recorder.save(metrics, final=final)
+            recorder.save(metrics, final=final, off_schedule=evaluates and not on_schedule)
         if final:
             return
 

@@ -56,6 +56,7 @@ class Recipe(nn.Module, ABC):
     Params: ClassVar[type[RunParams]] = RunParams
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}  # name → params, chosen by the param `preset`
     watch: Mapping[str, Watch] = {}  # such as {"best-loss": Watch("loss")}; the best checkpoint by each is kept
+    rate_param: str | None = None  # what to lower if training diverges, where the user does not set `train.lr`
 
     def __init__(self, params: Any) -> None:
         """Build the modules, on the CPU. The engine then moves the recipe to its device."""

@@ -19,12 +19,12 @@ from sidmill.engine.state import State
 from sidmill.engine.tracker import Tracker
 from sidmill.engine.update import ReadLosses
 from sidmill.errors import InputError
+from sidmill.progress import Pace
 from sidmill.storage import atomic
 
 log = logging.getLogger("sidmill")
 
 SPEED = "train/examples_per_second"
-_SECONDS_BETWEEN_LINES = 10, 600  # the least and the most; between them, a line falls due at each tenth of the run
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {remaining} left{postfix}"
 _MAX_UNREAD = 100  # steps whose losses may still be on the device
 
@@ -35,7 +35,7 @@ class Recorder:
     ) -> None:
         self.run, self.state, self.plan, self.checkpoints, self.trackers = run, state, plan, checkpoints, trackers
         self.is_rank_zero = ranks.rank() == 0
-        self.saved_step, self.saved_at, self.logged_at = state.step, time.monotonic(), time.monotonic()
+        self.saved_step, self.saved_at = state.step, time.monotonic()
         self.unread: list[ReadLosses | None] = []  # one for each step; None if it had no batches
         self.examples, self.timed_from = 0, time.perf_counter()  # since the last record of losses
         shown = self.is_rank_zero and run.params.runtime.progress and sys.stderr.isatty()
@@ -48,7 +48,7 @@ class Recorder:
             leave=False,
             disable=not shown,
         )
-        self.logged_step, self.has_bar = state.step, shown
+        self.pace, self.has_bar = Pace(plan.steps, state.step), shown
         self.latest = {name: value for record in state.history for name, value in record.metrics.items()}
 
     @property
@@ -108,12 +108,10 @@ class Recorder:
             log.debug(f"{epoch}, step {step}: {losses}; evaluation: {evaluation or 'none'}")
         self.bar.set_description_str(epoch, refresh=False)
         self.bar.set_postfix_str(self._main_figures(), refresh=False)
-        least, most = _SECONDS_BETWEEN_LINES
-        wait = least if 10 * step // steps > 10 * self.logged_step // steps else most
-        if final or (not self.has_bar and time.monotonic() - self.logged_at >= wait):
-            self.logged_step, self.logged_at = step, time.monotonic()
+        if final or (not self.has_bar and self.pace.line_is_due(step)):
+            left = "" if final else f", {self.pace.left(step)}"
             with tqdm.external_write_mode(sys.stderr):
-                log.info(f"{epoch}, step {step}/{steps}: {self._main_figures() or 'no batches'}")
+                log.info(f"{epoch}, step {step}/{steps}{left}: {self._main_figures() or 'no batches'}")
 
     def _main_figures(self) -> str:
         """Two at most: the watched metrics, and the training loss if there is room.
@@ -148,12 +146,13 @@ class Recorder:
         seconds = self.run.params.checkpoint.every_seconds
         return self.is_rank_zero and seconds is not None and time.monotonic() - self.saved_at >= seconds
 
-    def save(self, metrics: Mapping[str, float], *, spare: bool = False, final: bool = False) -> None:
+    def save(self, metrics: Mapping[str, float], **marks: bool) -> None:
+        """`marks` are flags of `Checkpoint`."""
         self._read_losses()
         if not self.is_rank_zero or self.state.step == self.saved_step:
             return
         began = time.perf_counter()
-        fields = {"step": self.state.step, "epoch": self.epoch, "metrics": metrics, "spare": spare, "final": final}
+        fields = {"step": self.state.step, "epoch": self.epoch, "metrics": metrics, **marks}
         saved = checkpoint.write(self.run.checkpoints, self.state.files(), **fields)
         self.checkpoints = self.run.apply_retention([*self.checkpoints, saved], self.state.recipe.watch)
         for tracker in self.trackers:

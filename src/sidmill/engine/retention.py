@@ -32,9 +32,11 @@ def retained(checkpoints: Sequence[Checkpoint], watches: Iterable[Watch], keep_n
     """The steps to keep: the newest `keep_newest`, and the best `keep_best` of each watch.
 
     A spare checkpoint is one saved by the clock or on a signal. It never displaces a planned one, and goes once a
-    planned one follows it, so what a run leaves behind does not depend on timing or on interruptions.
+    planned one follows it, so what a run leaves behind does not depend on timing or on interruptions. Nor does an
+    evaluation that is off schedule displace a best one, which a run that continues this one will need.
     """
     planned = sorted(c.step for c in checkpoints if not c.spare)
     spares = sorted(c.step for c in checkpoints if c.spare and c.step > max(planned, default=-1))
-    best = {c.step for watch in watches for c in ranked(checkpoints, watch)[:keep_best]}
+    scheduled = [c for c in checkpoints if not c.off_schedule]
+    best = {c.step for watch in watches for among in (checkpoints, scheduled) for c in ranked(among, watch)[:keep_best]}
     return {*planned[-keep_newest:], *spares[-keep_newest:], *best}

@@ -115,12 +115,12 @@ def update(
         means, norms = dict(zip(names, values, strict=False)), values[len(names) :]
         if faults := [name for name, value in means.items() if not math.isfinite(value)]:
             term = next((name for name in faults if name != "loss"), "loss")  # a term says more than the total
-            raise _diverged(f'loss "{term}" is {means[term]}', progress, train)
+            raise _diverged(f'loss "{term}" is {means[term]}', state, progress, train)
         # Under fp16, an overflow is how the scaler finds its scale: it skips the update and halves the scale.
         if not all(map(math.isfinite, norms)) and state.scaler.get_scale() <= 1:
             first_bad = next(each for each, norm in zip(with_grad, norms, strict=True) if not math.isfinite(norm))
             name = next(name for name, each in state.recipe.named_parameters() if each is first_bad)
-            raise _diverged(f'the gradient of "{name}" is not finite', progress, train)
+            raise _diverged(f'the gradient of "{name}" is not finite', state, progress, train)
         return means, math.hypot(*norms)
 
     if found_inf is None:
@@ -173,8 +173,9 @@ def _checked(losses: object, state: State) -> Mapping[str, Tensor]:
     return losses if "loss" in losses else {"loss": reduce(torch.add, losses.values()), **losses}
 
 
-def _diverged(what: str, progress: Progress, train: TrainParams) -> Diverged:
+def _diverged(what: str, state: State, progress: Progress, train: TrainParams) -> Diverged:
+    rates = f"train.lr (now {train.lr:g}){' and train.module_lr' if train.module_lr else ''}"
     return Diverged(
         f"Training stopped at step {progress.step + 1} (epoch {progress.epoch + 1}): {what}. That step was not applied "
-        f"or saved. Lower train.lr (now {train.lr:g}), and check the data for NaN or huge values."
+        f"or saved. Lower {state.recipe.rate_param or rates}, and check the data for NaN or huge values."
     )

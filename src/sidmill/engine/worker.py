@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sidmill.engine import checkpoint, ranks
 from sidmill.engine.checkpoint import Checkpoint
+from sidmill.engine.classes import replace_modules
 from sidmill.engine.data import Plan, batches
 from sidmill.engine.initial_weights import initial_weights
 from sidmill.engine.loop import loop
@@ -25,6 +26,7 @@ from sidmill.engine.stopping import GRACE_SECONDS, on_stop_signal
 from sidmill.engine.tracker import Tracker, running_trackers
 from sidmill.engine.update import build_optimizer
 from sidmill.errors import InputError, SidmillError
+from sidmill.hardware import repeatable
 from sidmill.params.run import RunParams
 
 log = logging.getLogger("sidmill")
@@ -60,7 +62,7 @@ def explain_full_disk(run: Run) -> Iterator[None]:
 def run_worker(job: Job, device: torch.device) -> None:
     """Take the run from its newest intact checkpoint to its end. Every rank calls this, once they form a group."""
     run, is_rank_zero = job.run, ranks.rank() == 0
-    with explain_full_disk(run), preserved(), torch.enable_grad(), ExitStack() as stack:
+    with explain_full_disk(run), preserved(), repeatable(device), torch.enable_grad(), ExitStack() as stack:
         if is_rank_zero:
             stack.enter_context(lock_run(run.folder, "writer", GRACE_SECONDS))
         checkpoints = ranks.broadcast(checkpoint.recover(run.checkpoints) if is_rank_zero else [])
@@ -93,6 +95,7 @@ def _state_at(newest: Checkpoint | None, job: Job, device: torch.device) -> Stat
     reseed(params.seed, Stream.BUILD, 0, device.type)
     recipe = job.build(params)
     _check(recipe, job.run)
+    replace_modules(recipe, params.train.module_class)
     recipe.to(device)
     if newest is None:
         _initialize(recipe, params, device)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from sidmill.evaluate.summary import FIGURES, printable
+from sidmill.evaluate.summary import figure_lines, printable
 from sidmill.formats.index import Index
-from sidmill.ids.prefixes import NONE, groups, usage
+from sidmill.ids import NONE, groups, usage
 
 WORST_GROUPS = 5
 KEYS_PER_GROUP = 10
@@ -39,7 +39,7 @@ def faults(
         "colliding_items": int(counts[shared].sum()),
         "worst_groups": worst,
         "codebook_sizes": list(sizes),
-        "dead_codes": (np.subtract(sizes, figures["codes_used"]) - (spare or 0)).tolist(),
+        "dead_codes": (np.subtract(sizes, figures["codes_used"]) - (spare or 0)).clip(0).tolist(),
         "largest_code_share": [float(np.bincount(level).max() / len(level)) for level in index.codes.T],
         "last_level_counts": counter,
     }
@@ -59,7 +59,7 @@ def describe(found: Mapping[str, Any]) -> str:
     lines = [f"{judged['grade'].capitalize()}. {judged['headline']}"]
     lines += [f"  {finding['grade']}: {finding['text']}" for finding in judged["findings"]]
     lines += ["", f"  {'items':<30} {found['items']:,}"]
-    lines += [f"  {label:<30} {found[name]:.4f}" for name, label in FIGURES.items() if name in found]
+    lines += figure_lines(found, found["items"])
     lines += ["", "  level    codes     used     dead  perplexity  largest code"]
     columns = (found[name] for name in ("codebook_sizes", "codes_used", "dead_codes", "perplexity"))
     for level, (size, used, dead, even) in enumerate(zip(*columns, strict=True)):

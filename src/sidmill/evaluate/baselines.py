@@ -6,14 +6,15 @@ The IDs and the baselines are scored on the same items. A large catalog is sampl
 from typing import Any
 
 import numpy as np
-import polars as pl
 import torch
 from scipy import sparse
 from torch.nn import functional
 
+from sidmill.catalog.log import Log
+from sidmill.catalog.split import TEST, roles
 from sidmill.evaluate.quality import CANDIDATES, neighbour_pairs, next_pairs, prefix_recall
 from sidmill.hardware import as_tensor
-from sidmill.quantize.kmeans import kmeans
+from sidmill.search.kmeans import kmeans
 
 ITEMS = 16_384
 QUERIES = 2000
@@ -23,8 +24,13 @@ CLUSTER_ITEMS = 80
 WINDOW = 5  # two interactions of one user count as together if they are at most this far apart
 
 
-def baselines(vectors: np.ndarray | None, codes: np.ndarray, interactions: pl.DataFrame | None) -> dict[str, Any]:
-    """The two recalls of the IDs, of plain k-means on the vectors, and of counting which items are used together."""
+def baselines(
+    vectors: np.ndarray | None, codes: np.ndarray, interactions: Log | None, unseen: np.ndarray | None = None
+) -> dict[str, Any]:
+    """The two recalls of the IDs, of plain k-means on the vectors, and of counting which items are used together.
+
+    `unseen` is as in `quality.score`.
+    """
     random = np.random.default_rng(0)
     pairs = np.empty((2, 0), np.int64) if interactions is None else next_pairs(interactions)
     pairs = pairs[:, random.permutation(pairs.shape[1])[:PAIRS]]
@@ -40,6 +46,7 @@ def baselines(vectors: np.ndarray | None, codes: np.ndarray, interactions: pl.Da
         found["neighbour_recall"] = {name: round(prefix_recall(each, *neighbours), 4) for name, each in rivals.items()}
     if interactions is not None and pairs.shape[1] >= FEWEST_PAIRS:
         before, after = np.searchsorted(rows, pairs)
+        rivals["ids"] = (codes if unseen is None else unseen)[rows]
         recalls = {name: prefix_recall(each, before, after) for name, each in rivals.items()}
         recalls["histories"] = _counted_recall(_used_together(interactions, rows, len(codes)), before, after)
         found["next_item_recall"] = {name: round(recall, 4) for name, recall in recalls.items()}
@@ -56,12 +63,12 @@ def _clusters(vectors: np.ndarray) -> np.ndarray:
         return kmeans(points.sub_(points.mean(0)), max(len(points) // CLUSTER_ITEMS, 2), 8).numpy()[:, None]
 
 
-def _used_together(interactions: pl.DataFrame, rows: np.ndarray, items: int) -> sparse.csr_array:
-    """How often each two of `rows` are near each other in a history. No user's last item counts: it is the answer."""
+def _used_together(interactions: Log, rows: np.ndarray, items: int) -> sparse.csr_array:
+    """How often each two of `rows` are near each other in a history. No last order counts: it is the answer."""
     places = np.full(items, -1, np.int32)
     places[rows] = np.arange(len(rows))
-    users, used = interactions["user"].to_numpy(), places[interactions["item"].to_numpy()]
-    used[np.append(users[1:] != users[:-1], True)] = -1
+    users, used = interactions.user, places[interactions.item]
+    used[roles(interactions, "leave-one-out") == TEST] = -1
     counts = sparse.csr_array((len(rows), len(rows)), dtype=np.float32)
     for gap in range(1, WINDOW + 1):
         first, second = used[:-gap], used[gap:]

@@ -1,25 +1,27 @@
 """How well IDs describe their items, judged from the IDs alone so that every tokenizer is judged alike."""
 
-from functools import reduce
 from typing import Any
 
 import numpy as np
-import polars as pl
 import torch
 from scipy import sparse
 from torch import Tensor
 from torch.nn import functional
 
+from sidmill.catalog.log import Log
 from sidmill.hardware import as_tensor, linear
-from sidmill.ids.prefixes import groups, usage
-from sidmill.quantize.neighbours import top
-from sidmill.quantize.tiles import in_parallel, tiles
+from sidmill.ids import groups, usage
+from sidmill.progress import progress
+from sidmill.search.scan import merge, top
+from sidmill.tiles import in_parallel, tiles
 
 NEIGHBOURS = 10
 CANDIDATES = 100
 QUERIES = 4000
 FEWEST_QUERIES = 256
 COMPARISONS = 4 * 10**8  # past this, the search for neighbours takes fewer queries
+FITTED = 2**18  # items from which explained variance is found, to within 0.001
+FITTED_PER_TOKEN = 128
 STRETCH = 2**17  # items that one thread takes at a time
 BLOCK = 2048
 LARGE_SEARCH = 2**27  # comparisons from which `Search` repays the time that it takes to load
@@ -27,28 +29,51 @@ CPU = torch.device("cpu")
 
 
 def score(
-    vectors: np.ndarray, codes: np.ndarray, interactions: pl.DataFrame | None = None, device: torch.device = CPU
+    vectors: np.ndarray,
+    codes: np.ndarray,
+    interactions: Log | None = None,
+    device: torch.device = CPU,
+    unseen: np.ndarray | None = None,
 ) -> dict[str, Any]:
-    """Every figure for `codes`, which are integers from 0, one row per vector."""
+    """Every figure for `codes`, which are integers from 0, one row per vector.
+
+    If they have learnt the users' last orders, give `unseen`, codes that have not, to measure next-item recall with.
+    """
     figures = usage(codes)
     figures["explained_variance"] = round(explained_variance(vectors, codes), 4)
-    figures["neighbour_recall"] = round(neighbour_recall(vectors, codes, device=device), 4)
-    if interactions is not None and (recall := next_item_recall(interactions, codes)) is not None:
+    recalls = neighbour_recalls(vectors, codes, device=device)
+    figures["neighbour_recall"] = round(float(recalls.mean()), 4)
+    if 1 < len(recalls) < len(codes):  # the 95% margin of a sample
+        variance = recalls.var(ddof=1) / len(recalls) * (1 - len(recalls) / len(codes))
+        figures["neighbour_recall_margin"] = round(1.96 * float(variance) ** 0.5, 4)
+    unseen = codes if unseen is None else unseen
+    if interactions is not None and (recall := next_item_recall(interactions, unseen)) is not None:
         figures["next_item_recall"] = round(recall, 4)
     return figures
 
 
 def explained_variance(vectors: np.ndarray, codes: np.ndarray) -> float:
-    """The share of the vectors' variance that the best sum of one vector per token explains."""
+    """The share of the vectors' variance that the best sum of one vector per token explains.
+
+    A large catalog is sampled. A sample is easier to fit, so its figure is corrected for the degrees of freedom.
+    """
+    items, tokens = len(codes), int((codes.max(0) + 1).sum())
+    if items <= (sampled := max(FITTED, FITTED_PER_TOKEN * tokens)):
+        return _explained(vectors, np.arange(items), codes)
+    rows = np.sort(np.random.default_rng(0).choice(items, sampled, replace=False))
+    return 1 - (1 - _explained(vectors, rows, codes[rows])) * (1 - tokens / items) / (1 - tokens / sampled)
+
+
+def _explained(vectors: np.ndarray, rows: np.ndarray, codes: np.ndarray) -> float:
     items, levels = codes.shape
     offsets = np.cumsum([0, *(codes.max(0) + 1)])
     tokens = codes + offsets[:-1]
-    origin = as_tensor(vectors[:: -(-items // 1000)]).mean(0)  # near the mean, so that float32 sums stay precise
+    origin = as_tensor(vectors[rows[:: -(-items // 1000)]]).mean(0)  # near the mean, so that float32 sums stay precise
 
     def summed(first: int) -> tuple[Tensor, float]:
         sums, squares = torch.zeros(offsets[-1], vectors.shape[1]), 0.0
         for part in tiles(min(STRETCH, items - first), vectors.shape[1]):
-            block = as_tensor(vectors[first:][part]).sub_(origin)
+            block = torch.from_numpy(vectors[rows[first:][part]]).float().sub_(origin)
             squares += float(torch.linalg.vector_norm(block, dim=1).double().square().sum())
             for column in torch.from_numpy(tokens[first:][part].T.copy()):
                 sums.index_add_(0, column, block)
@@ -83,24 +108,27 @@ def _best_fit(gram: sparse.csr_array, counts: Tensor, moments: Tensor) -> float:
     return explained
 
 
-def neighbour_recall(
+def neighbour_recalls(
     vectors: np.ndarray, codes: np.ndarray, queries: np.ndarray | None = None, device: torch.device = CPU
-) -> float:
-    """The share of an item's 10 nearest neighbours, by cosine, among the 100 items with the most similar IDs."""
+) -> np.ndarray:
+    """For each query, the share of its 10 nearest neighbours, by cosine, among the 100 items with the most like IDs."""
     if len(vectors) < 2:
-        return 1.0
+        return np.ones(1)
     if queries is None:
         count = int(np.clip(COMPARISONS // len(vectors), FEWEST_QUERIES, QUERIES))
         queries = np.random.default_rng(0).permutation(len(vectors))[:count]
-    return prefix_recall(codes, *neighbour_pairs(vectors, queries, device))
+    return _chances(codes, *neighbour_pairs(vectors, queries, device)).reshape(len(queries), -1).mean(1)
 
 
 def neighbour_pairs(vectors: np.ndarray, queries: np.ndarray, device: torch.device = CPU) -> np.ndarray:
-    """(2, pairs): the row of each of `queries`, with that of each of its nearest neighbours."""
+    """(2, pairs): the row of each of `queries`, with that of each of its nearest neighbours.
+
+    This is `scan` turned round, for a few queries and vectors that may not fit in memory: each block is read once.
+    """
     count = min(NEIGHBOURS, len(vectors) - 1)
     asking, search = functional.normalize(as_tensor(vectors[queries], device)), None
     if device == CPU and len(queries) * len(vectors) >= LARGE_SEARCH:
-        from sidmill.quantize.search import Search
+        from sidmill.search.nearest_int8 import Search
 
         search = Search(asking.numpy(), np.zeros(len(queries)))
 
@@ -109,45 +137,52 @@ def neighbour_pairs(vectors: np.ndarray, queries: np.ndarray, device: torch.devi
         scores = asking.new_full((len(queries), count), -2.0)
         rows = torch.zeros_like(scores, dtype=torch.int64)
         for start in range(first, min(first + STRETCH, len(vectors)), BLOCK):
+            if search:
+                search.keep_nearest(vectors[start : start + BLOCK], start, queries, scores.numpy(), rows.numpy())
+                continue
             block = as_tensor(vectors[start : start + BLOCK], device)
             block /= torch.linalg.vector_norm(block, dim=1, keepdim=True).clamp(min=1e-12)
-            if search and start > first:
-                cosines = torch.from_numpy(search.scores(block.numpy(), scores[:, -1].numpy()))
-            else:
-                cosines = linear(block, asking)
+            cosines = linear(block, asking)
             inside = np.flatnonzero((queries >= start) & (queries < start + len(block)))
             cosines[queries[inside] - start, inside] = -torch.inf
             better = (cosines.amax(0) > scores[:, -1]).nonzero()[:, 0]
             values, found = top(cosines.index_select(1, better).T.contiguous(), count)
-            scores[better], rows[better] = _best((scores[better], rows[better]), (values, found + start))
+            scores[better], rows[better] = merge([(scores[better], rows[better]), (values, found + start)], count)
         return scores, rows
 
-    neighbours = reduce(_best, in_parallel(best_from, range(0, len(vectors), STRETCH), device))[1]
+    bests = []
+    with progress("Scoring", len(vectors), "item", bar=False) as advance:
+        for best in in_parallel(best_from, range(0, len(vectors), STRETCH), device):
+            bests.append(best)
+            advance(STRETCH)
+    neighbours = merge(bests, count)[1]
     return np.stack([np.repeat(queries, count), neighbours.cpu().numpy().ravel()])
 
 
-def _best(some: tuple[Tensor, Tensor], more: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-    """As many scores and rows as `some` has, taken from both."""
-    scores, kept = torch.cat([some[0], more[0]], 1).topk(some[0].shape[1])
-    return scores, torch.cat([some[1], more[1]], 1).gather(1, kept)
+def next_item_recall(interactions: Log, codes: np.ndarray) -> float | None:
+    """The same recall for an item of each user's last order, looked up from one of the order before.
 
-
-def next_item_recall(interactions: pl.DataFrame, codes: np.ndarray) -> float | None:
-    """The same recall for each user's last item, looked up from the one before it. None if no user has two."""
+    None if no user has two orders.
+    """
     pairs = next_pairs(interactions)
     return prefix_recall(codes, *pairs) if pairs.size else None
 
 
-def next_pairs(interactions: pl.DataFrame) -> np.ndarray:
-    """(2, users): the rows of each user's last two items, where they differ."""
-    user, item = pl.col("user"), pl.col("item")
-    last = user.ne_missing(user.shift(-1)) & (user == user.shift()) & (item != item.shift())
-    pairs = interactions.select(item.shift().alias("before"), item, last.alias("last")).filter("last")
-    return pairs.select("before", "item").to_numpy().T.astype(np.int64)
+def next_pairs(interactions: Log) -> np.ndarray:
+    """(2, users): an item of each of a user's last two orders, where they differ."""
+    user, item = interactions.user, interactions.item.astype(np.int64)
+    starts = np.flatnonzero(interactions.order_starts)
+    last = starts[np.diff(user[starts], append=-1) != 0]
+    last = last[(last > 0) & (user[last - 1] == user[last]) & (item[last - 1] != item[last])]
+    return np.stack([item[last - 1], item[last]])
 
 
 def prefix_recall(codes: np.ndarray, queries: np.ndarray, targets: np.ndarray) -> float:
     """The chance that a target is among the 100 items that share the longest prefix with its query, ties by lot."""
+    return float(_chances(codes, queries, targets).mean())
+
+
+def _chances(codes: np.ndarray, queries: np.ndarray, targets: np.ndarray) -> np.ndarray:
     as_near = np.full(len(queries), len(codes) - 1)  # other items at least as near to the query as its target
     nearer = np.zeros(len(queries))
     together = np.ones(len(queries), bool)
@@ -157,4 +192,4 @@ def prefix_recall(codes: np.ndarray, queries: np.ndarray, targets: np.ndarray) -
         still = group[queries] == group[targets]
         as_near, nearer = np.where(still, others, as_near), np.where(together & ~still, others, nearer)
         together = still
-    return float(np.clip((CANDIDATES - nearer) / np.maximum(as_near - nearer, 1), 0, 1).mean())
+    return np.clip((CANDIDATES - nearer) / np.maximum(as_near - nearer, 1), 0, 1)

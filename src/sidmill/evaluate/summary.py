@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from sidmill.ids.prefixes import packed, tokens
-from sidmill.release.release import Release, table_of
+from sidmill.evaluate.verdict import CANDIDATES
+from sidmill.ids import packed, tokens
+from sidmill.release.release import Release
 
 FIGURES = {
     "collision_rate": "collisions",
@@ -25,14 +26,21 @@ def summary(release: Release, metrics: Mapping[str, Any]) -> str:
     starts = np.arange(1, 4) * len(order) // 4
     rows = order[np.unique(np.clip([starts, starts + 1], 0, len(order) - 1))]
     lines = [f"Release {release.name}: {len(release):,} items", *filter(None, [counts_text(metrics)]), ""]
-    keys, titles = table_of(release, "ids")["key"].gather(rows), table_of(release, "items")["title"].gather(rows)
+    keys, titles = release.table("ids")["key"].gather(rows), release.table("items")["title"].gather(rows)
     for codes, key, title in zip(release.ids[rows], keys, titles, strict=True):
         lines.append(
             f"  {''.join(tokens(codes)):<{7 * len(codes)}}  {printable(key):>8}  {printable(title or '')[:70]}".rstrip()
         )
-    lines += ["", *(f"  {label:<30} {metrics[name]:.4f}" for name, label in FIGURES.items() if name in metrics)]
+    lines += ["", *figure_lines(metrics, len(release))]
     used = zip(metrics["codes_used"], release.manifest["codebook_sizes"], strict=True)
     return "\n".join([*lines, f"  {'codes used':<30} {', '.join(f'{count}/{size}' for count, size in used)}"])
+
+
+def figure_lines(metrics: Mapping[str, Any], items: int) -> list[str]:
+    """A recall stands beside what luck would give, which in a small catalog is much."""
+    lines = {name: f"  {label:<30} {metrics[name]:.4f}" for name, label in FIGURES.items() if name in metrics}
+    chance = f"  (chance is {min(CANDIDATES / max(items - 1, 1), 1):.4f})"
+    return [line + chance * name.endswith("_recall") for name, line in lines.items()]
 
 
 def counts_text(metrics: Mapping[str, Any]) -> str:

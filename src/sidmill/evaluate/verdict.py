@@ -164,7 +164,11 @@ def _recommendation(figures: Mapping[str, Any]) -> Iterator[Finding]:
     if result := figures.get("recommendation"):
         rival, words = ("random_ids", "on random ones") if "random_ids" in result else ("popularity", "by popularity")
         own, other = (result[name]["recall_10"] for name in ("retriever", rival))
+        chance = result.get("protocol", {}).get("chance_recall_10", 0)
         text = f"A retriever reaches a Recall@10 of {own:.4f} on these IDs, against {other:.4f} {words}."
+        if own - result["retriever"].get("recall_10_margin", 0) <= chance:
+            yield Finding("fair", f"{text} That is no better than chance, {chance:.4f}.")
+            return
         yield Finding("good" if own > other else "fair", text)
 
 

@@ -11,15 +11,14 @@ from typing import Any, TextIO
 import numpy as np
 import polars as pl
 
-from sidmill.catalog import limits
-from sidmill.catalog.columns import listed, quoted
 from sidmill.catalog.items import Catalog
-from sidmill.catalog.source import read_text
-from sidmill.catalog.tables import first, readable
-from sidmill.catalog.vectors import read_matrix
-from sidmill.errors import InputError
-from sidmill.ids.prefixes import NONE
+from sidmill.errors import InputError, listed, quoted
+from sidmill.ids import NONE
 from sidmill.release.lineage import rows_in
+from sidmill.tables import limits
+from sidmill.tables.files import read_text
+from sidmill.tables.table import first, readable
+from sidmill.tables.vectors import read_matrix
 
 log = logging.getLogger("sidmill")
 
@@ -87,7 +86,7 @@ def read_index(path: Path, encoding: str = "utf-8") -> Index:
     return Index(keys, np.stack(codes, 1), tokens)
 
 
-def rows_of(keys: pl.Series, catalog: Catalog, source: object) -> np.ndarray:
+def catalog_rows(keys: pl.Series, catalog: Catalog, source: object) -> np.ndarray:
     """Where each of an index's `keys` is in `catalog`, which was read from `source`."""
     rows = rows_in(keys, catalog.keys.to_frame("key"))
     if (rows != NONE).all():
@@ -97,6 +96,10 @@ def rows_of(keys: pl.Series, catalog: Catalog, source: object) -> np.ndarray:
             )
         return rows
     if catalog.positional and len(catalog) == len(keys):
+        numbers = keys.cast(pl.Int64, strict=False).drop_nulls().to_numpy()
+        if np.array_equal(np.sort(numbers), np.arange(1, len(keys) + 1)):  # an index may list "10" before "2"
+            log.info(f"{source}: the keys count from 1, so its first row is taken to be item 1.")
+            return np.asarray(numbers - 1)
         log.warning(f"{source}: the keys are not its row numbers, so its rows are taken to be in the order of the IDs.")
         return np.arange(len(keys))
     raise InputError(

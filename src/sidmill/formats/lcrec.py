@@ -9,10 +9,9 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from sidmill.catalog.columns import quoted
-from sidmill.errors import InputError
+from sidmill.errors import InputError, quoted
 from sidmill.formats.torch_file import read_weights
-from sidmill.quantize.tokenizer import Affine, Tokenizer
+from sidmill.tokenizer.frozen import Affine, Tokenizer
 
 BATCH_NORM_EPSILON = 1e-5  # torch's default, which a state_dict does not record
 

@@ -21,14 +21,14 @@ def prefix_ngrams(release: Release, rows: int) -> tuple[np.ndarray, int]:
     start, possible = 0, 1
     for codes, size in zip(release.ids.T, sizes, strict=True):
         possible *= size
-        digest = _splitmix64(digest + codes.astype(np.uint64))
+        digest = splitmix64(digest + codes.astype(np.uint64))
         number = number * size + codes if possible <= rows else (digest % np.uint64(rows)).astype(np.int64)
         found.append(start + number)
         start += min(possible, rows)
     return np.stack(found, 1), start
 
 
-def _splitmix64(state: np.ndarray) -> np.ndarray:
+def splitmix64(state: np.ndarray) -> np.ndarray:
     state = state + np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)]:
         state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)

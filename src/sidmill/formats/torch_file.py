@@ -16,10 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sidmill.catalog import limits
-from sidmill.catalog.columns import quoted
-from sidmill.catalog.tables import readable
-from sidmill.errors import InputError
+from sidmill.errors import InputError, quoted
+from sidmill.tables import limits
+from sidmill.tables.table import readable
 
 MAX_PICKLE_BYTES = 4 * 2**20  # the tensors' values lie outside the pickle
 MAX_WEIGHT_BYTES = 4 * 2**30

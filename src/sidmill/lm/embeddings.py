@@ -1,6 +1,5 @@
 """Adding a release's tokens to a tokenizer and a model, with embeddings that start from what the codes mean."""
 
-import logging
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
@@ -11,13 +10,11 @@ from scipy import sparse
 from tokenizers import AddedToken
 
 from sidmill.errors import InputError
-from sidmill.formats.trie import vocabulary
-from sidmill.release.release import Release, load, prefix_levels, table_of, tokenizer_of
-from sidmill.storage import check_format
+from sidmill.formats.titles import column_as_text
+from sidmill.ids import vocabulary
+from sidmill.lm.model_note import read_note, write_note
+from sidmill.release.release import Release, load, prefix_levels
 
-log = logging.getLogger("sidmill")
-
-FORMAT_VERSION = 1  # of the note in the model's config
 SAMPLE = 100_000  # items whose titles are read, besides one for each code
 BASIS = 2048  # words whose embeddings show how the model's own are spread
 # Beside a code's meaning, of length 1: a direction that its level shares, and one that sets it apart from its twins.
@@ -39,7 +36,7 @@ def add_tokens(
     if init not in ("words", "codebooks", "transformers"):
         raise InputError(f'init is {init!r}. Give "words", "codebooks" or "transformers".')
     release = release if isinstance(release, Release) else load(release)
-    levels, known = vocabulary(release), tokenizer.get_vocab()
+    levels, known = vocabulary(release.manifest["codebook_sizes"]), tokenizer.get_vocab()
     tokens, unused_before = list(chain(*levels)), _unused_before(release, model, known)
     used = {level[code] for level, codes in zip(levels, release.ids.T, strict=True) for code in np.unique(codes)}
     size = len(model.get_input_embeddings().weight)
@@ -54,24 +51,18 @@ def add_tokens(
         words = np.setdiff1d(np.arange(min(size, len(tokenizer))), numbers)
         _start(release, tokenizer if init == "words" else None, model, words, numbers, np.isin(tokens, started))
     unused = [each for each in tokens if each not in used and (each in unused_before or each not in known)]
-    model.config.sidmill = {"format_version": FORMAT_VERSION, "release": release.name, "unused": " ".join(unused)}
+    write_note(model, release, unused)
     return started
 
 
 def _unused_before(release: Release, model: Any, known: dict[str, int]) -> set[str]:
     """The tokens that the model has, but has met on no item. `add_tokens` leaves a note of them in its config."""
-    if not (note := getattr(model.config, "sidmill", None)):
+    if not (note := read_note(model, release)):
         return set()
-    check_format(note["format_version"], FORMAT_VERSION, Path("the model's config.json"))
     if "<a_0>" not in known:
         raise InputError(
             f"The model has the tokens of release {note['release']}, but the tokenizer has none. "
             "Give the tokenizer that was saved with the model."
-        )
-    if release.name != note["release"] and not release.manifest["parent"]:
-        log.warning(
-            f"Release {release.name} does not descend from {note['release']}, whose tokens the model has, so their "
-            "embeddings keep meanings that no longer hold. Start again from the base model."
         )
     return set(note["unused"].split())
 
@@ -122,7 +113,7 @@ def _start(
 
 def _titles(release: Release, rows: np.ndarray, tokenizer: Any, words: np.ndarray) -> tuple[Any, np.ndarray] | None:
     """The share of each word in each item's title, by tf-idf, and those words. None if no item has a title."""
-    titles = table_of(release, "items")["title"].gather(rows).fill_null("")
+    titles = column_as_text(release.table("items")["title"].gather(rows).fill_null(""))
     pieces = tokenizer([title and f" {title}" for title in titles], add_special_tokens=False)["input_ids"]
     item, word = np.repeat(np.arange(len(rows)), list(map(len, pieces))), np.fromiter(chain(*pieces), np.int64)
     plain = np.isin(word, words) & ~np.isin(word, tokenizer.all_special_ids)
@@ -135,7 +126,7 @@ def _titles(release: Release, rows: np.ndarray, tokenizer: Any, words: np.ndarra
 
 def _codebooks(release: Release, rows: np.ndarray) -> tuple[Any, np.ndarray]:
     """Which codes each item is the sum of, and their vectors. A spare code repeats the vector of an earlier one."""
-    books = tokenizer_of(release).codebooks
+    books = release.tokenizer.codebooks
     levels = zip(release.ids[rows, prefix_levels(release) :].T, map(len, books), strict=True)
     return sparse.hstack([_one_hot(codes % size, size) for codes, size in levels], "csr"), np.concatenate(books)
 

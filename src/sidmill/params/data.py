@@ -1,15 +1,16 @@
 """The `data:` and `encoder:` sections of the params."""
 
-from collections.abc import Mapping
 from datetime import date
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
+from sidmill.addresses import redacted
 from sidmill.params.section import Encoding, Section
 
 DEMO = "demo"
-INPUT_VERSION = 2  # of the rules by which files are read and text is embedded
+
+DecimalMark = Literal["point", "comma"]
 
 
 class SourceParams(Section):
@@ -17,6 +18,7 @@ class SourceParams(Section):
 
     weight: float = Field(default=1, gt=0, le=1e6)  # its share of the variance is in proportion to this
     kind: Literal["text", "vector", "image", "number", "category"] | None = None  # None is told from the values
+    decimal_mark: DecimalMark | None = None  # of numbers; None is the previous release's, or is told from the values
 
 
 class DataParams(Section):
@@ -25,6 +27,7 @@ class DataParams(Section):
     path: str | None = None  # None is the demo catalog
     interactions: str | None = None  # a file, or "demo" for the demo catalog's ratings
     as_of: date | None = None  # the last day, in UTC, of interactions and of films in the demo catalog
+    filter: str | None = Field(default=None, max_length=1_000_000)  # a SQL condition on either input's rows
     columns: tuple[str, ...] | None = Field(default=None, min_length=1)  # in order, for a catalog with no header
     interaction_columns: tuple[str, ...] | None = Field(default=None, min_length=1)
     separator: str | None = Field(default=None, min_length=1, pattern=r'^[^"\r\n]+$')
@@ -33,21 +36,32 @@ class DataParams(Section):
     text_columns: tuple[str, ...] | None = Field(default=None, min_length=1)
     vector_column: str | None = None
     sources: dict[str, SourceParams] | None = Field(default=None, min_length=1)  # by column; "text" is the text columns
+    image_roots: tuple[str, ...] = ()  # folders and addresses that image cells may name, besides the catalog's folder
     user_column: str | None = None
     item_column: str | None = None
     history_column: str | None = None  # the items that came before the row's own
+    order_column: str | None = None
     time_column: str | None = None
     time_format: str | None = None  # strftime codes, such as "%d/%m/%Y"
     weight_column: str | None = None  # numbers, or the event types of `event_weights`
     event_weights: dict[str, Annotated[float, Field(ge=0, le=1e12)]] | None = None
     repeated_keys: Literal["refuse", "first", "last"] = "refuse"  # for rows of one key that differ
+    exact_keys: bool = False  # take keys as typed, also those that look respelt
     incomplete_rows: Literal["refuse", "skip"] = "refuse"  # for rows with no key, user, item, time or weight
     encoding: Encoding = "utf-8"
 
-    @field_validator("text_columns", "columns", "interaction_columns", mode="before")
+    @field_validator("text_columns", "columns", "interaction_columns", "image_roots", mode="before")
     @classmethod
     def _one_name_is_a_list(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
+
+    @field_validator("image_roots")
+    @classmethod
+    def _roots_are_places(cls, roots: tuple[str, ...]) -> tuple[str, ...]:
+        for root in roots:
+            if not root.strip() or redacted(root) != root:
+                raise ValueError(f'"{redacted(root)}" is not a folder, nor an address with no password or signature.')
+        return roots
 
     @field_validator("sources", mode="before")
     @classmethod
@@ -73,11 +87,6 @@ class EncoderParams(Section):
     precision: Literal["auto", "float32"] = "auto"  # auto is bfloat16 where the hardware is fast at it
     static: bool = False  # sum a vector for each token, distilled from the model: far faster, and blind to word order
     prompt: str | None = None  # put before each text, such as E5's "passage: "; None is the model's document prompt
+    query_prompt: str | None = None  # put before a search query; None is the model's, or the one that pairs with prompt
     image_name: str = Field(default="facebook/dinov2-small", min_length=1)
     image_revision: str | None = None
-    version: Literal[1, 2] | None = None  # 1 reads and embeds as the first releases did; None is the parent's, or 2
-
-    @classmethod
-    def stored(cls, values: Mapping[str, Any], source: str) -> Self:
-        """As a release or a model holds them. The first ones state no version."""
-        return cls.parse({"version": 1, **values}, source)

@@ -1,6 +1,7 @@
 """The `model:` and `train:` sections for semantic IDs. Importing them does not import torch."""
 
 import math
+from itertools import dropwhile
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -28,6 +29,7 @@ Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
 class ModelParams(Section):
     """A list with one entry per level may stop short: the levels after it get 0."""
 
+    # Unless these two are given, a large catalog or a parent release changes them: see stages/choice.py.
     kind: Literal["rqvae", "rqkmeans"] = "rqvae"
     codebook_sizes: tuple[Annotated[int, Field(ge=1, le=MAX_CODES)], ...] = Field(
         default=(256, 256, 256), min_length=1, max_length=MAX_LEVELS
@@ -44,7 +46,7 @@ class ModelParams(Section):
     revive: bool = True
     anneal: Fraction = 0.85  # the share of training in which later codebooks get noise, ever less
 
-    # The rest is for rqvae alone.
+    # The rest, from `layers` on, is for rqvae alone.
     layers: tuple[Width, ...] = ()  # the encoder's hidden widths; the decoder mirrors them
     latent_size: Width | None = None  # if unset, the vectors' size, up to 384
     dropout: Fraction = 0.0
@@ -81,12 +83,21 @@ class ModelParams(Section):
         return self.kind == "rqvae" and self.neighbour_weight > 0
 
 
+FOR_RQVAE = frozenset(dropwhile(lambda name: name != "layers", ModelParams.model_fields))
+
+
 class SemanticTrainParams(TrainParams):
     epochs: PositiveInt | None = None  # type: ignore[assignment]  # if unset, see `default_epochs`
     batch_size: PositiveInt | None = None  # type: ignore[assignment]  # if unset, see `default_batch_size`
     lr: PositiveFloat = 1e-3
     clip: PositiveFloat | None = 1.0
     schedule: Literal["constant", "linear", "cosine", "milestones"] = "linear"
+
+    @model_validator(mode="after")
+    def _no_own_classes(self) -> "SemanticTrainParams":
+        if self.module_class:
+            raise ValueError("module_class is for other recipes, since a release must load anywhere. Remove it.")
+        return self
 
 
 class SemanticParams(RunParams):

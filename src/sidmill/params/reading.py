@@ -1,30 +1,22 @@
 """Params as users give them: in a YAML file, by `--set`, or as nested values."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from sidmill.errors import InputError
+from sidmill.migrate.params import FORMAT_VERSION
 from sidmill.storage import check_format
 
-FORMAT_VERSION = 1
 MAX_FILE_BYTES = 4 * 2**20
 
 
-def gather(file: str | Path | None, settings: Iterable[str] = ()) -> dict[str, Any]:
-    """The values in a params file, with each `key=value` of `settings` laid over them."""
-    values = read_file(Path(file)) if file else {}
-    for setting in settings:
-        key, equals, text = setting.partition("=")
-        if not equals:
-            raise InputError(f'--set {setting}: give a key and a value, such as "train.epochs=20".')
-        values = overlay(values, {key.strip(): _yaml(text, f"--set {key}")})
-    return values
-
-
-def source_name(file: str | Path | None, settings: Sequence[str] | None) -> str:
-    """What to call the result of `gather` in a message."""
-    return " or ".join([*([str(file)] if file else []), *(["--set"] if settings else [])]) or "params"
+def read_setting(setting: str) -> dict[str, Any]:
+    """The `key=value` of one `--set`."""
+    key, equals, text = setting.partition("=")
+    if not equals:
+        raise InputError(f'--set {setting}: give a key and a value, such as "train.epochs=20".')
+    return {key.strip(): _yaml(text, f"--set {key}")}
 
 
 def read_file(path: Path) -> dict[str, Any]:

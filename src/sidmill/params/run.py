@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import (
     Field,
+    JsonValue,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -49,6 +50,20 @@ class InitParams(Section):
         return pattern
 
 
+class ModuleClass(Section):
+    """A class that takes the place of one of a recipe's modules."""
+
+    name: str  # package.module:Class
+    args: dict[str, JsonValue] = Field(default_factory=dict)
+
+    @field_validator("name")
+    @classmethod
+    def _with_colon(cls, name: str) -> str:
+        if not (parts := re.fullmatch(r"(\w+(?:\.\w+)*)[.:](\w+)", name)):
+            raise ValueError(f'{name!r} names no class. Write it like "torch.nn:GRU".')
+        return ":".join(parts.groups())
+
+
 class TrainParams(Section):
     """How to train. A recipe subclasses this to give its own defaults. A step is one optimizer update."""
 
@@ -83,11 +98,14 @@ class TrainParams(Section):
     ema: EmaParams | None = None
     init: InitParams | None = None
     module_init: dict[str, InitParams] = Field(default_factory=dict)  # module name → its own start, which wins
+    module_class: dict[str, ModuleClass] = Field(default_factory=dict)  # module name → what takes its place
+    continue_from: str | None = None  # a folder with a shorter, finished run, whose whole state this one starts from
 
     @model_serializer(mode="wrap")
-    def _without_empty_module_init(self, dump: Any) -> dict[str, Any]:
-        """The params name a run, and a run from before this key keeps its name."""
-        return {key: value for key, value in dump(self).items() if value or key != "module_init"}
+    def _without_unused_keys(self, dump: Any) -> dict[str, Any]:
+        """The params name a run, and a run from before these keys keeps its name."""
+        later = ("module_init", "module_class", "continue_from")
+        return {key: value for key, value in dump(self).items() if value or key not in later}
 
 
 class CheckpointParams(Section):

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
+from sidmill.migrate.params import FORMAT_VERSION, current
 from sidmill.params.data import DataParams, EncoderParams
 from sidmill.params.model import LCREC, STAGED, SemanticParams
-from sidmill.params.reading import FORMAT_VERSION, overlay
-from sidmill.params.retriever import RecommenderParams, RetrieverParams
+from sidmill.params.reading import overlay
+from sidmill.params.recommender import RecommenderParams
 from sidmill.params.section import Section
 
 log = logging.getLogger("sidmill")
@@ -25,7 +26,7 @@ TOLERANCES: dict[Gated, float] = {"explained_variance": 0.01, "neighbour_recall"
 
 class PrepareParams(Section):
     holdout: float = Field(default=0.02, ge=0, le=0.9)  # the share of items that training never sees
-    split: Literal["leave-one-out", "time", "none"] = "leave-one-out"  # which interactions may not touch the IDs
+    split: Literal["auto", "leave-one-out", "time", "none"] = "auto"  # the middle two hold interactions back for good
     collaborative_weight: float = Field(default=0.6, ge=0, le=1)  # how far interactions turn a vector from its content
 
 
@@ -34,17 +35,14 @@ class ReleaseParams(Section):
     previous: str | None = None  # the release whose IDs to keep
     max_churn: float = Field(default=0.05, ge=0, le=1)  # the share of surviving items whose ID may change
     max_retired: float = Field(default=0.25, ge=0, le=1)  # the share of the parent's items that a catalog may lack
-    pinned: tuple[str, ...] = ()  # keys whose ID may not
+    pinned: tuple[str, ...] | None = None  # keys whose ID may not change; None keeps the parent's
+    reserve: tuple[str, ...] | None = None  # other releases that were in use, whose IDs no other item may get
     reassign_edited: bool = False  # an edit that changes an item's first code gives it a new ID, beyond max_churn
-
-
-class RecommendParams(Section):
-    seeds: tuple[NonNegativeInt, ...] = ()  # dvc.yaml has a recommend stage for each
-    keep: bool = False  # train a recommender with each release, and promote the two as one
 
 
 class PruneParams(Section):
     keep_runs: PositiveInt = 3  # a run is superseded once this many finished runs were used more recently
+    keep_releases: PositiveInt | None = 30  # the earlier champions that stay for rollbacks; None keeps all
 
 
 class RetrainParams(Section):
@@ -67,8 +65,6 @@ class Params(SemanticParams):
     encoder: EncoderParams = EncoderParams()
     prepare: PrepareParams = PrepareParams()
     release: ReleaseParams = ReleaseParams()
-    retriever: RetrieverParams = RetrieverParams()
-    recommend: RecommendParams = RecommendParams()
     recommender: RecommenderParams = RecommenderParams()
     prune: PruneParams = PruneParams()
     retrain: RetrainParams = RetrainParams()
@@ -77,10 +73,11 @@ class Params(SemanticParams):
 
 def parse(values: Mapping[str, Any], source: str = "params", inherited: Mapping[str, Any] | None = None) -> Params:
     """`values` over the preset that they name, over `inherited`, over the defaults."""
+    values = current(overlay({}, values), source)
     preset = PRESETS.get(str(values.get("preset")), {})
     if beaten := [name for name, value in _leaves(preset).items() if _leaves(values).get(name, value) != value]:
         log.info(f"{source} sets {', '.join(beaten)} in place of the preset's.")
-    return Params.parse(overlay(overlay(inherited or {}, preset), values), source)
+    return Params.parse(overlay(overlay(current(inherited or {}), preset), values), source)
 
 
 def _leaves(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """sidmill inside a DVC project. The flows in `pipelines/` import this module and no other of sidmill.
 
-Everything here runs in the project's folder. docs/architecture.md describes each name.
+Everything here runs in the project's folder. docs/python.md describes each name.
 """
 
 import difflib
@@ -9,11 +9,14 @@ from sidmill.engine.run import Busy
 from sidmill.engine.stopping import Interrupted
 from sidmill.errors import GateError, InputError, SidmillError, run_command_line
 from sidmill.project.champion import sync_champion
+from sidmill.project.deployment import source
 from sidmill.project.guards import child_command, exclusive
 from sidmill.project.pipeline import BuiltInPipeline, Pipeline
 from sidmill.project.retrain import Outcome, Plan, gate, nothing_to_retrain, plan_retrain, promote
 from sidmill.project.semantic_ids import SemanticIdsPipeline
-from sidmill.project.team import pull, push, source
+from sidmill.project.status import noting_outcome, serve_status
+from sidmill.project.team import pull, push
+from sidmill.project.warm_up import warming_up
 from sidmill.recipes.models import CLASSES
 
 __all__ = [
@@ -29,14 +32,17 @@ __all__ = [
     "exclusive",
     "gate",
     "nothing_to_retrain",
+    "noting_outcome",
     "open_pipeline",
     "plan_retrain",
     "promote",
     "pull",
     "push",
     "run_command_line",
+    "serve_status",
     "source",
     "sync_champion",
+    "warming_up",
 ]
 
 

@@ -10,23 +10,26 @@ move a shared MLflow's champion only if that one's promotion is in its own list,
 import re
 import shutil
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sidmill.errors import GateError, InputError
+from sidmill.gate.record import nights_of, record_of
+from sidmill.migrate import promotions as migrate
 from sidmill.params import Params
-from sidmill.project import graph, layout, recommending
+from sidmill.project import graph, layout, pruning, recommending
 from sidmill.project.layout import CHAMPION, RELEASES
-from sidmill.project.reports import RELEASE_TAG, flat_metrics, log_release, packages_for
-from sidmill.release.release import Release, load
+from sidmill.project.reports import RELEASE_TAG, flat_metrics, log_datasets, log_release, packages_for
+from sidmill.release.redaction import without_secrets
+from sidmill.release.release import Release, load, load_tokenizer_only
 from sidmill.stages.identity import changed_inputs
 from sidmill.stages.parent import check_params
 from sidmill.storage import atomic, fingerprint, read_json, write_json
-from sidmill.tracking import registry
+from sidmill.tracking import access, registry
 from sidmill.tracking.registry import Version
-from sidmill.tracking.store import Store, tolerating_outage
+from sidmill.tracking.store import AccessError, Point, Store, TrackingError, tolerating_outage
 
 if TYPE_CHECKING:
     from sidmill.recommender.model import Model
@@ -36,6 +39,7 @@ HISTORY = RELEASES / "history.json"
 ROLLBACK = RELEASES / "rollback.json"
 PROMOTION_TAG = "sidmill.promotion"
 LATER = "The next `make retrain` will tell it of the champion."
+UNCHECKED = f"So it is not known whether this copy is behind the team's champion. {LATER}"
 
 
 class Stale(GateError):
@@ -72,6 +76,12 @@ def previous_release(params: Params) -> Release | None:
         path = layout.home() / path
     if not path.exists() and path.with_name(path.name + ".dvc").exists():
         raise InputError(f"{where}: {params.release.previous} is not in this copy yet. Run `dvc pull`.")
+    for other in params.release.reserve or ():
+        if not (layout.home() / other).exists():
+            raise InputError(
+                f"{layout.PARAMS}, release.reserve: {other} was in use, so its IDs must be reserved, but it is not in "
+                f"this copy. Run `dvc pull`. If it is lost for good, delete {other}.dvc."
+            )
     release = load(path)
     check_params(params, release)
     return release
@@ -79,15 +89,27 @@ def previous_release(params: Params) -> Release | None:
 
 def promote(release: Release, recommender: "Model | None" = None, share: Callable[[], None] | None = None) -> None:
     """`share` hands the project's files to the team. MLflow hears last, so it never names a champion that they lack."""
+    if (store := _store()).shared:
+        try:
+            _check_current(store, registry.latest_promotion(store), _history())
+            _check_may_write(store)
+        except TrackingError as error:  # a copy that is behind would give out IDs that the team's champion has given
+            raise TrackingError(
+                f"{error} Nothing is promoted, as this copy may be behind the team's champion. Run it again later."
+            ) from None
+    pruning.prune_releases(layout.read_params(), promoted())  # now, so that a worker's one commit has it
     _keep(release)
-    _keep_recommender(release.name, recommender)
+    _keep_recommender(release, recommender)
     _make_champion(release.name, _history(), share)
 
 
-def sync_champion() -> None:
-    """Complete a promotion that was cut short, or raise `Stale`."""
+def sync_champion(share: bool = False) -> None:
+    """Complete a promotion that was cut short, or raise `Stale`.
+
+    `share` is for a worker. Nobody reads its warnings, so an outage fails it.
+    """
     release = champion()
-    with tolerating_outage(LATER):
+    with nullcontext() if share else tolerating_outage(UNCHECKED if _store().shared else LATER):
         _tell_mlflow()
     if release:
         _follow(release.name)
@@ -105,8 +127,9 @@ def roll_back(name: str | None = None) -> Release:
         if (name := leaving.manifest["parent"]) is None:
             raise InputError(f"The champion {leaving.name} has no parent. Name a release in {RELEASES}/ with TO=name.")
     name, store = Path(name).name, _store()
-    with tolerating_outage(LATER):
+    with tolerating_outage(UNCHECKED if store.shared else LATER):  # it gives out no IDs, and may be urgent
         head = registry.latest_promotion(store)
+        _check_may_write(store)
         if head and _is_stale(store, head, history) and _promotion(head).release == name:
             with TemporaryDirectory() as scratch:
                 _take_over(store, head, Path(scratch))
@@ -117,7 +140,7 @@ def roll_back(name: str | None = None) -> Release:
     if leaving and target.name != leaving.name:
         if not recommending.has_recommender(name) and (model := recommending.stored(leaving)):
             with suppress(InputError):  # other codebooks
-                _keep_recommender(name, model.on(target))  # or a server that has one could not follow
+                _keep_recommender(target, model.on(target))  # or a server that has one could not follow
         left = [*_withdrawn(leaving), leaving.manifest["inputs"]]
         # The leaving champion's entry stays, in case the link is never swapped.
         withdrawn = {leaving.name: _withdrawn(leaving), target.name: left}
@@ -126,9 +149,21 @@ def roll_back(name: str | None = None) -> Release:
     return target
 
 
+def promoted() -> list[str]:
+    """The name of each champion in turn, up to the present one."""
+    return [each.release for each in _history()]
+
+
 def was_withdrawn(release: Release, inputs: dict[str, str]) -> bool:
     """Whether the champion `release` was rolled back to from a release that was made from these inputs."""
     return any(not changed_inputs(each, inputs) for each in _withdrawn(release))
+
+
+def to_reserve(name: str) -> list[Path]:
+    """The other releases that have been the champion, and whose IDs the release `name` does not account for."""
+    manifest, kept = load_tokenizer_only(RELEASES / name).manifest, _kept()
+    served = migrate.served(manifest, promoted(), kept)
+    return [RELEASES / other for other in kept if other in served and other not in (name, *manifest["predecessors"])]
 
 
 def _make_champion(name: str, history: list[Promotion], share: Callable[[], None] | None = None) -> None:
@@ -137,13 +172,9 @@ def _make_champion(name: str, history: list[Promotion], share: Callable[[], None
     _point(name, _extended(history, name))
     try:
         if share:
-            with tolerating_outage(LATER):
-                _check_current(_store(), registry.latest_promotion(_store()), _history())
             share()
-            _tell_mlflow()  # nobody reads this run's warnings, so an outage fails it
-        else:
-            sync_champion()
-    except Stale:  # another copy promoted first
+        sync_champion(share is not None)
+    except (Stale, AccessError):  # another copy promoted first, or MLflow will not have this one's
         _point(before[1], before[0])
         raise
 
@@ -155,9 +186,12 @@ def _point(name: str | None, history: list[Promotion]) -> None:
 
 
 def _follow(name: str | None) -> None:
-    """Make the recommender's link and the next run's parent agree with the champion `name`."""
-    _link(recommending.LINK, recommending.folder_of(name).name if name and recommending.has_recommender(name) else None)
+    """Make the recommender's link and the next run's params agree with the champion `name`."""
+    _link(
+        recommending.LINK, recommending.model_folder(name).name if name and recommending.has_recommender(name) else None
+    )
     graph.set_param("release", "previous", name and (RELEASES / name).as_posix())
+    graph.set_param("release", "reserve", (name and [path.as_posix() for path in to_reserve(name)]) or None)
 
 
 def _link(link: Path, target: str | None) -> None:
@@ -190,36 +224,52 @@ def _tell_mlflow() -> None:
     store, history, release = _store(), _history(), champion()
     head = registry.latest_promotion(store)
     _check_current(store, head, history)
+    _check_may_write(store)
     if release is None:
         return
     run_id, folder = store.ensure_run(release.name, f"release {release.name}"), RELEASES / release.name
     recommender = None
     if recommending.has_recommender(release.name):
-        recommender = recommending.register(store, run_id, recommending.folder_of(release.name), release.name, {})
+        log_datasets(store, run_id, release)
+        recommender = recommending.register(store, run_id, recommending.model_folder(release.name), release.name, {})
     if not (head and _promotion(head) == history[-1]):
         log_release(store, run_id, release, folder)
+        _log_nights(store, release)
         tags = {RELEASE_TAG: release.name, PROMOTION_TAG: history[-1].id}
-        model = registry.Model(folder, "tokenizer", packages_for(release), flat_metrics(release), tags=tags)
-        registry.propose_promotion(store, run_id, model, replaces=head)
+        with without_secrets(folder) as clean:
+            model = registry.Model(clean, "tokenizer", packages_for(release), flat_metrics(release), tags=tags)
+            registry.propose_promotion(store, run_id, model, replaces=head)
     _check_current(store, registry.move_champion(store), history)
     if recommender:
-        registry.set_alias(recommending.registry_of(store), registry.CHAMPION, recommender)
+        registry.set_alias(recommending.model_registry(store), registry.CHAMPION, recommender)
+
+
+def _log_nights(store: Store, release: Release) -> None:
+    """One run has them all. A night's step is the time of its newest row, so one after a rollback has its own."""
+    if (record := record_of(release)) and record.nights:
+        points = [
+            Point(name, int(night["time"]), value, night["time"] if record.dated else None)
+            for night in record.nights
+            for name, value in night.items()
+            if name != "time"
+        ]
+        run_id = store.ensure_run("nights")
+        store.append(run_id, points, store.logged_steps(run_id))
 
 
 def _take_over(store: Store, head: Version, scratch: Path) -> None:
     """Fetch MLflow's champion, and its recommender."""
     _keep(release := load(registry.download(store, head, scratch / "release")))
-    beside = registry.aliased(models := recommending.registry_of(store), registry.CHAMPION)
+    beside = registry.aliased(models := recommending.model_registry(store), registry.CHAMPION)
     if beside and beside.tags.get(RELEASE_TAG) == release.name:
-        from sidmill.recommender.model import Model
+        from sidmill.recommender.files import load_model
 
-        _keep_recommender(release.name, Model.load(registry.download(models, beside, scratch / "recommender")))
+        _keep_recommender(release, load_model(registry.download(models, beside, scratch / "recommender")))
 
 
 def _promotion(version: Version) -> Promotion:
-    """The first releases of sidmill kept no history, so a champion of theirs begins one."""
     name = version.tags.get(RELEASE_TAG, "unknown")
-    return Promotion(name, version.tags.get(PROMOTION_TAG) or _extended([], name)[0].id)
+    return Promotion(name, migrate.promotion_id(version.tags.get(PROMOTION_TAG), name))
 
 
 def _is_stale(store: Store, head: Version, history: list[Promotion]) -> bool:
@@ -236,14 +286,20 @@ def _check_current(store: Store, head: Version | None, history: list[Promotion])
         )
 
 
+def _check_may_write(store: Store) -> None:
+    if store.shared:
+        recommends = layout.read_params().recommender.keep
+        access.check_may_write([store, recommending.model_registry(store)] if recommends else [store])
+
+
 def _store() -> Store:
-    return layout.store_of(layout.read_params())
+    return layout.open_store(layout.read_params())
 
 
 def _keep(release: Release) -> None:
     folder = RELEASES / release.name
     try:
-        whole = load(folder).name == release.name
+        whole = load(folder).manifest["files"] == release.manifest["files"]  # a withdrawn one may have its name
     except InputError:
         whole = False
     if not whole:
@@ -251,19 +307,27 @@ def _keep(release: Release) -> None:
         release.save(folder)
 
 
-def _keep_recommender(release: str, model: "Model | None") -> None:
-    folder = recommending.folder_of(release)
+def _keep_recommender(release: Release, model: "Model | None") -> None:
+    folder = recommending.model_folder(release.name)
     Path(f"{folder}.dvc").unlink(missing_ok=True)
     shutil.rmtree(folder, ignore_errors=True)
     if model:
-        model.save(folder)
+        from sidmill.recommender.files import save_model
+        from sidmill.recommender.report import report
+
+        save_model(model, folder, report(model, nights_of(release)))
         graph.add(folder)
+
+
+def _kept() -> list[str]:
+    """The names of the releases that DVC keeps, whether or not this copy has pulled them."""
+    return sorted(path.stem for path in RELEASES.glob("?" * 12 + ".dvc"))
 
 
 def _stored(name: str) -> Release:
     folder = RELEASES / name
     if not re.fullmatch(r"[0-9a-f]{12}", name) or not folder.is_dir():
-        known = sorted(path.stem for path in RELEASES.glob("?" * 12 + ".dvc"))
+        known = _kept()
         advice = "Run `dvc pull`." if name in known else f"The releases are {', '.join(known) or 'none'}."
         raise InputError(f"Release {name!r} is not in {RELEASES}/. {advice}")
     return load(folder)

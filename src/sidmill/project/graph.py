@@ -161,6 +161,49 @@ def _add(repo: Any, path: Path) -> None:
         )
 
 
+def remove(files: list[Path]) -> None:
+    """Delete `.dvc` files, and from the cache their outputs and those of stages that ran before the newest was written.
+
+    No input goes, nor the output of a user's own stage, which may be one. Nor does anything that the workspace, another
+    branch, a tag or an experiment has. A cache outside the project may be another project's too, and is left alone.
+    """
+    from dvc.utils.serialize import load_yaml
+
+    newest = max((file.stat().st_mtime for file in files), default=0)
+    with _repo() as repo, repo.lock:
+        cache, own = repo.cache.local, _has_own_cache(repo)
+        runs = [run for run in Path(repo.stage_cache.cache_dir).glob("*/*/*") if own and run.stat().st_mtime <= newest]
+        runs = [run for run in runs if "pipelines/stage.sh" in load_yaml(run)["cmd"]]
+        hashes = {out.get("md5", "") for file in (*files, *runs) for out in load_yaml(file).get("outs", ())}
+        for file in (*files, *runs):
+            file.unlink()
+        for folder in {run.parent for run in runs if not any(run.parent.iterdir())}:  # DVC fails on an empty one
+            folder.rmdir()
+        if not own or not (hashes := set(filter(cache.exists, filter(None, hashes)))):
+            return
+        for listing in [each for each in hashes if each.endswith(".dir")]:
+            hashes |= {entry["md5"] for entry in json.loads(Path(cache.oid_to_path(listing)).read_bytes())}
+        branches = set(repo.scm.list_branches()) - {repo.scm.get_ref("HEAD", follow=False).removeprefix("refs/heads/")}
+        used = repo.used_objs(revs=list(branches), all_tags=True, all_experiments=True, force=True)
+        for each in hashes - {found.value for objects in used.values() for found in objects}:
+            Path(cache.oid_to_path(each)).unlink(missing_ok=True)
+
+
+def keep_only_workspace() -> None:
+    """`dvc gc --workspace`."""
+    with _repo() as repo:
+        if not _has_own_cache(repo):
+            raise InputError(
+                f"DVC's cache, {repo.cache.local.path}, may be other projects' too, and still has the old data. "
+                "Run `dvc gc --workspace --projects OTHER…` with each of them."
+            )
+        repo.gc(workspace=True, force=True)
+
+
+def _has_own_cache(repo: Any) -> bool:
+    return Path(repo.cache.local.path).resolve().is_relative_to(Path(repo.root_dir).resolve())
+
+
 def experiment(stage: str, settings: list[str], metrics: Path) -> tuple[str, dict[str, Any]]:
     """Run up to `stage` with `settings`, in a copy of the project. Returns the experiment's name and its `metrics`."""
     from dvc.api import DVCFileSystem
@@ -177,9 +220,32 @@ def experiment(stage: str, settings: list[str], metrics: Path) -> tuple[str, dic
             return repo.experiments.get_exact_name([revision])[revision] or revision[:7], json.load(file)
 
 
-def has_remote() -> bool:
+def check_shared_remote() -> None:
+    """A clone has .dvc/config alone. That must name the remote to which this copy pushes."""
+    from dvc.config_schema import RelPath
+
+    def default(config: Any) -> Any:
+        return config["remote"].get(config["core"].get("remote", "").lower(), {}).get("url")
+
     with _repo() as repo:
-        return bool(repo.config["core"].get("remote"))
+        shared, own = default(repo.config.load_one("repo")), default(repo.config)
+    if not shared:
+        raise InputError(
+            "Workers need a default DVC remote in .dvc/config, as they have no config.local or global config. "
+            "Run `dvc remote add --default shelf s3://BUCKET/dvc`, commit and push."
+        )
+    if isinstance(shared, RelPath):
+        raise InputError("The DVC remote in .dvc/config is a relative path. Give workers its full address.")
+    if own != shared:
+        raise InputError(".dvc/config.local has this copy push to another DVC remote than workers use. Take that out.")
+
+
+def unpushed(files: list[Path]) -> list[str]:
+    """The outputs of the `.dvc` files that the remote lacks. An import comes from its source, and is left out."""
+    with _repo() as repo, _remote_errors():
+        kept = [stage.relpath for stage in repo.index.stages if Path(stage.relpath) in files and not stage.is_import]
+        states = repo.status(kept, cloud=True) if kept else {}
+    return sorted(name for name, state in states.items() if state in ("new", "missing"))
 
 
 def pull(needed: list[Path]) -> None:

@@ -50,7 +50,7 @@ def read_params() -> Params:
     return parse(read_file(PARAMS), str(PARAMS))
 
 
-def store_of(params: RunParams) -> Store:
+def open_store(params: RunParams) -> Store:
     """On a shared server, the project's name takes the place of a default one, which other projects would have too."""
     store, project = Store(home(), params.tracking.experiment), read_params().tracking.project
     if store.shared and project and store.experiment in ("sidmill", *CLASSES):
@@ -58,9 +58,9 @@ def store_of(params: RunParams) -> Store:
     return store
 
 
-def trackers_of(params: RunParams, tags: Mapping[str, Any]) -> list[Tracker]:
+def open_trackers(params: RunParams, tags: Mapping[str, Any]) -> list[Tracker]:
     boards = [TensorBoardTracker(work() / "tensorboard")] if params.tracking.tensorboard else []
-    return [MlflowTracker(store_of(params), tags), *boards]
+    return [MlflowTracker(open_store(params), tags), *boards]
 
 
 def link_files(folder: Path, targets: Mapping[str, Path]) -> None:

@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from sidmill import engine
-from sidmill.engine.run import DESCRIPTION, Description, Record, Result
+from sidmill.addresses import redacted_values
+from sidmill.engine.run import DESCRIPTION, Description, Record, Result, flatten
 from sidmill.errors import InputError
 from sidmill.params import overlay, read_file
 from sidmill.project import graph, layout
 from sidmill.project.guards import supervised, unedited
-from sidmill.project.scaffold import graph_of
+from sidmill.project.scaffold import ensure_graph
 from sidmill.recipes import models
 from sidmill.storage import atomic, file_hash, read_json, write_json
 from sidmill.tracking import registry
@@ -33,6 +34,16 @@ RUN = "run.json"
 BEST = "best"  # the folder and the alias of the first of a recipe's named bests
 
 
+def _refuse_secrets(values: Mapping[str, Any], file: Path) -> None:
+    """A params file is committed, and DVC copies its values into dvc.lock once a stage has succeeded."""
+    for name, value in flatten(values).items():
+        if str(shown := redacted_values(value)) != str(value):
+            raise InputError(
+                f"{file}, {name}: {shown} holds a password, token or signature, which git and dvc.lock would keep. "
+                "Put it in an environment variable, and write $NAME in its place, in capitals and with no braces."
+            )
+
+
 class Pipeline(ABC):
     """A subclass says what its recipe computes. Guards, tracking, the registry and pruning are the same for all."""
 
@@ -43,6 +54,7 @@ class Pipeline(ABC):
         self.models, self.reports = outputs / "models", outputs / "reports"
         layout.check_project()
         self.values = read_file(self.params_file)
+        _refuse_secrets(self.values, self.params_file)
         self.params = self._parse(self.values)
 
     def stages(self) -> dict[str, list[str]]:
@@ -93,7 +105,7 @@ class Pipeline(ABC):
 
     @cached_property
     def store(self) -> Store:
-        return layout.store_of(self.params)
+        return layout.open_store(self.params)
 
     @abstractmethod
     def summary(self) -> str:
@@ -180,7 +192,7 @@ class BuiltInPipeline(Pipeline):
         super().__init__(Path("recipes", name), self.prepared.parent, layout.work() / name)
 
     def _graphs(self) -> list[Path]:
-        return [graph_of(self.name)]
+        return [ensure_graph(self.name)]
 
     def summary(self) -> str:
         from sidmill.evaluate.summary import headline_text
@@ -196,8 +208,13 @@ class BuiltInPipeline(Pipeline):
         return models.parse(models.built_in(self.name), {**values, "tracking": tracking}, str(self.params_file))
 
     def _link_inputs(self) -> None:
+        from sidmill.engine.classes import module_classes
+        from sidmill.engine.code_hash import class_files
+
         linked, given = self.params_file.with_name("linked"), models.built_in(self.name).inputs(self.params)
-        layout.link_files(linked / "data", {path.name if path.is_file() else ".": path for path in given})
+        given += sorted(class_files(module_classes(self.params.train.module_class).values()))
+        names = [f"{index or '.'}/{path.name if path.is_file() else ''}" for index, path in enumerate(given)]
+        layout.link_files(linked / "data", dict(zip(names, given, strict=True)))
         linked.mkdir(exist_ok=True)
         (linked / ".gitignore").write_text("/data\n")
 
@@ -208,7 +225,7 @@ class BuiltInPipeline(Pipeline):
         from sidmill.stages.train import train_recipe
 
         result = train_recipe(
-            models.built_in(self.name), self.params, self.prepared, self.work, layout.trackers_of(self.params, {})
+            models.built_in(self.name), self.params, self.prepared, self.work, layout.open_trackers(self.params, {})
         )
         names = [BEST, *list(result.best)[1:]]
         for name, checkpoint in zip(names, result.best.values() or [result.last], strict=True):

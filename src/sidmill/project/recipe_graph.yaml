@@ -15,6 +15,7 @@ stages:
       - src/sidmill/hardware.py
       - src/sidmill/params
       - src/sidmill/recipes
+      - src/sidmill/tables
     params:
       - recipes/NAME/params.yaml: [seed, preset, data]
     outs: [data/recipes/NAME/prepared.safetensors]
@@ -25,6 +26,7 @@ stages:
     cmd: ${stage} train
     deps:
       - data/recipes/NAME/prepared.safetensors
+      - recipes/NAME/linked
       - src/sidmill/engine
       - src/sidmill/hardware.py
       - src/sidmill/params

@@ -13,7 +13,7 @@ from sidmill.release.diff import diff
 from sidmill.release.release import Release
 from sidmill.stages.assign import append
 from sidmill.stages.evaluate import evaluate
-from sidmill.stages.parent import lineage_of
+from sidmill.stages.parent import checked_lineage
 from sidmill.stages.prepare import prepare
 from sidmill.storage import write_json
 
@@ -49,7 +49,7 @@ def replay(params: Params, folder: Path, years: Sequence[int] = YEARS) -> str:
         else:
             now = {
                 "frozen": evaluate(
-                    params, prepared, append(params, prepared, lineage_of(params, prepared, last["frozen"]))
+                    params, prepared, append(params, prepared, checked_lineage(params, prepared, last["frozen"]))
                 )
             }
             now["budgeted"] = fit_prepared(params, prepared, last["budgeted"], folder)

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from sidmill.addresses import redacted_values
 from sidmill.engine.run import Record
-from sidmill.ids.prefixes import level_columns
+from sidmill.ids import level_columns
 from sidmill.release.release import Release
 from sidmill.storage import atomic, fingerprint, read_json, write_json
 from sidmill.tracking.store import Store
@@ -31,16 +32,24 @@ def flat_metrics(release: Release) -> dict[str, float]:
 
 def log_release(store: Store, run_id: str, release: Release, folder: Path, logged: Container[str] = ()) -> None:
     """Give an MLflow run the release's params, except the sections `logged`, and its hashes, figures and report."""
-    manifest = release.manifest
-    store.log_params(run_id, {name: section for name, section in manifest["params"].items() if name not in logged})
+    manifest, params = release.manifest, redacted_values(release.manifest["params"])
+    store.log_params(run_id, {name: section for name, section in params.items() if name not in logged})
     parent = {"sidmill.parent": manifest["parent"]} if manifest["parent"] else {}
     store.set_tags(run_id, {RELEASE_TAG: release.name, "data": manifest["inputs"], **parent})
-    source = manifest["params"]["data"]["path"] or "MovieLens demo"
-    profile = {"num_rows": len(release), "interactions": release.metrics.get("interactions", 0)}
-    store.log_dataset(run_id, Path(source).name, source, fingerprint(manifest["inputs"]), profile)
+    log_datasets(store, run_id, release)
     store.log_metrics(run_id, flat_metrics(release))
     for page in folder.glob("*.html"):
         store.log_artifact(run_id, page)
+
+
+def log_datasets(store: Store, run_id: str, release: Release) -> None:
+    """Name its catalog and its log. A model that is registered from the run after this shows them too."""
+    data, digest = redacted_values(release.manifest["params"]["data"]), fingerprint(release.manifest["inputs"])
+    rows = {data["path"] or "MovieLens demo": len(release)}
+    if data["interactions"]:
+        rows[data["interactions"]] = release.metrics.get("interactions", 0)
+    for source, count in rows.items():
+        store.log_dataset(run_id, Path(source).name, source, digest, {"num_rows": count})
 
 
 def packages_for(release: Release) -> list[str]:

@@ -2,6 +2,8 @@
 
 import base64
 import hashlib
+import logging
+import os
 import re
 import subprocess
 import zipfile
@@ -10,10 +12,13 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 from sidmill.errors import InputError, SidmillError
+from sidmill.migrate import params as migrate
 from sidmill.params import read_file
-from sidmill.project.layout import PARAMS, VENDOR
+from sidmill.project.layout import GRAPH, PARAMS, VENDOR
 from sidmill.recipes.models import CLASSES
 from sidmill.storage import atomic, check_folder
+
+log = logging.getLogger("sidmill")
 
 PACKAGE = Path(__file__).resolve().parents[1]
 FILES = (
@@ -26,6 +31,15 @@ FILES = (
     "params.yaml",
     *(f"recipes/{name}/params.yaml" for name in CLASSES),
     "requirements.lock",
+)
+# What only a project has, from the folder `starter`. Where the user has a file of that name, theirs stays.
+STARTER = (
+    ".dockerignore",
+    "Dockerfile",
+    "README.md",
+    "compose.yaml",
+    "monitoring/alerts.yml",
+    "monitoring/prometheus.yml",
 )
 # The graphs that a project gets in recipes/NAME/ on first use, since DVC would miss the outputs of any that never ran.
 GRAPHS = dict.fromkeys(CLASSES, "recipe_graph.yaml") | {"recommender": "recommender_graph.yaml"}
@@ -51,6 +65,7 @@ def create(folder: Path) -> None:
     _ensure_git(folder)
     for name, text in texts.items():
         _write(folder / name, text)
+    _write_starter(folder, {})
     _write_wheel(folder / VENDOR)
 
 
@@ -65,6 +80,7 @@ def upgrade(folder: Path) -> list[str]:
         raise InputError(f"{folder} has no whole sidmill wheel in {VENDOR}/. Give a project that `sidmill init` made.")
     with zipfile.ZipFile(wheels[-1]) as wheel:
         held = {name: wheel.read(name).decode() for name in wheel.namelist() if "/template/" in name or ".yaml" in name}
+        started = {name.partition("/starter/")[2]: wheel.read(name) for name in wheel.namelist() if "/starter/" in name}
     old = _generated({name.partition("/template/")[2]: text for name, text in held.items() if "/template/" in name})
     new = _generated(_templates())
     for recipe, file in GRAPHS.items():
@@ -72,25 +88,31 @@ def upgrade(folder: Path) -> list[str]:
             old_graph = next((text for path, text in held.items() if path.endswith(f"/{file}")), "")
             old[name], new[name] = vendored(old_graph.replace("NAME", recipe)), _graph(recipe, folder)
 
-    lines = [
-        line for name in sorted({*old, *new}) if (line := _upgrade_file(folder, name, old.get(name), new.get(name)))
-    ]
+    done = [_upgrade_file(folder, name, old.get(name), new.get(name)) for name in sorted({*old, *new})]
+    lines = [line for text in done if text for line in text.splitlines()] + _write_starter(folder, started)
     before, written = wheels[-1].read_bytes(), _write_wheel(folder / VENDOR)
     for other in set(wheels) - {written}:
         other.unlink()
     return lines + [f"replaced {written.relative_to(folder)}"] * (written.read_bytes() != before)
 
 
+def _write_starter(folder: Path, old: Mapping[str, bytes]) -> list[str]:
+    """Add each file that is new since the version that wrote `old`, and replace each that is still as it wrote it."""
+    lines = []
+    for name in STARTER:
+        path, new = folder / name, (Path(__file__).with_name("starter") / name).read_bytes()
+        now = path.read_bytes() if path.exists() else None
+        if now == old.get(name) != new:
+            _write(path, new.decode())
+            lines.append(f"{'replaced' if now else 'added   '} {name}")
+    return lines
+
+
 def _upgrade_file(folder: Path, name: str, old: str | None, new: str | None) -> str | None:
     path = folder / name
     now = path.read_text(encoding="utf-8", errors="surrogateescape") if path.exists() else None
-    if path.name == PARAMS.name and now and new and now != old:  # the user's own, but DVC needs every heading
-        present = read_file(path)
-        missing = [part for part in new.split("\n\n")[1:] if part.partition(":")[0] not in present]
-        if not missing:
-            return None
-        _write(path, "\n\n".join(part.rstrip("\n") for part in [now, *missing]) + "\n")
-        return f"extended {name}, with new sections at their defaults"
+    if path.name == PARAMS.name and now and new and now != old:
+        return _upgrade_params(path, name, now, new)
     if new in (old, now):
         return None
     if new is None:
@@ -105,7 +127,33 @@ def _upgrade_file(folder: Path, name: str, old: str | None, new: str | None) -> 
     return f"kept     {name}, which you edited. Merge {name}.new into it before the next run, then delete that."
 
 
-def graph_of(recipe: str) -> Path:
+def _upgrade_params(path: Path, name: str, now: str, new: str) -> str | None:
+    """The user's own values and comments stay, under today's keys. DVC needs every heading."""
+    present, text, changes = read_file(path), now, list[str]()
+    if name == PARAMS.name:  # a recipe's file has other keys
+        present, (text, changes) = migrate.current(present, name), migrate.rewritten(now, name)
+        if text != now:  # it is of an earlier version
+            changes += migrate.old_defaults(present)
+    missing = [part for part in new.split("\n\n")[1:] if part.partition(":")[0] not in present]
+    if text == now and not missing:
+        return None
+    _write(path, "\n\n".join(part.rstrip("\n") for part in [text, *missing]) + "\n")
+    lines = [f"rewrote  {name} in format {migrate.FORMAT_VERSION}"] * (text != now)
+    lines += [f"         {change}" for change in changes]
+    return "\n".join(lines + [f"extended {name}, with new sections at their defaults"] * bool(missing))
+
+
+def rename_params() -> None:
+    """Give old keys in this project's params.yaml today's names, unless DVC is reading it or needs the old ones."""
+    if "DVC_STAGE" in os.environ or not migrate.changes(read_file(PARAMS), str(PARAMS)):
+        return
+    if not any(key in GRAPH.read_text(encoding="utf-8") for key in migrate.MOVED):
+        text, changes = migrate.rewritten(PARAMS.read_text(encoding="utf-8"), str(PARAMS))
+        _write(PARAMS.resolve(), text)
+        log.warning(f"Rewrote {PARAMS}: {'; '.join(changes)}.")
+
+
+def ensure_graph(recipe: str) -> Path:
     """The path of one of `GRAPHS` in this project, where it is written if it is not yet."""
     if not (path := Path("recipes", recipe, "dvc.yaml")).exists():
         _write(path, _graph(recipe, Path()))

@@ -5,19 +5,21 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from sidmill.catalog.source import fetch
 from sidmill.engine.run import Record, Result
+from sidmill.migrate.params import check_current
 from sidmill.params import Params, parse
-from sidmill.project import graph, layout, recommending, reports
+from sidmill.project import layout, recommending, reports
 from sidmill.project.champion import previous_release
 from sidmill.project.pipeline import BEST, FORMAT_VERSION, Pipeline
-from sidmill.project.scaffold import graph_of
+from sidmill.project.scaffold import ensure_graph, rename_params
 from sidmill.release.files import TOKENIZER, read_tokenizer, write_tokenizer
-from sidmill.release.lineage import PREFIX, Lineage, prefixes_of
+from sidmill.release.lineage import PREFIX, Lineage, item_prefixes
 from sidmill.release.release import MODEL, load
-from sidmill.stages.parent import lineage_of
+from sidmill.stages.parent import checked_lineage
 from sidmill.stages.prepare import Prepared, prepare
 from sidmill.storage import atomic, read_json, write_json
+from sidmill.tables.files import fetch
+from sidmill.tables.folders import is_glob, list_files
 from sidmill.tracking import registry
 from sidmill.tracking.registry import Model
 from sidmill.tracking.store import Store
@@ -40,6 +42,8 @@ class SemanticIdsPipeline(Pipeline):
     params: Params
 
     def __init__(self) -> None:
+        layout.check_project()
+        rename_params()
         super().__init__(Path(), Path("data"), layout.work())
 
     def summary(self) -> str:
@@ -58,44 +62,47 @@ class SemanticIdsPipeline(Pipeline):
         return "\n".join(lines)
 
     def _parse(self, values: Mapping[str, Any]) -> Params:
+        check_current(values, str(self.params_file))
         return parse(values, str(self.params_file))
 
     def _graphs(self) -> list[Path]:
-        if not self.params.recommend.keep:
+        if not self.params.recommender.keep:
             return [layout.GRAPH]
-        if "recommender" not in self.values:  # DVC needs the heading
-            graph.set_param("recommender", "filter_seen", self.params.recommender.filter_seen)
-        return [graph_of("recommender"), layout.GRAPH]
+        return [ensure_graph("recommender"), layout.GRAPH]
 
     def _link_inputs(self) -> None:
         given = {"catalog": self.params.data.path, "interactions": self.params.data.interactions}
         paths, raw = {name: fetch(path) for name, path in given.items() if path}, layout.RAW.resolve()
         outside = {name: path for name, path in paths.items() if not path.resolve().is_relative_to(raw)}
         outside = {name: path for name, path in outside.items() if not raw.is_relative_to(path.resolve())}
+        for name, path in list(outside.items()):
+            if is_glob(path):
+                root, files = list_files(outside.pop(name))
+                outside |= {f"{name}/{file}": root / file for file in files}
         layout.link_files(layout.RAW / "linked", outside)
 
     def _lineage(self, prepared: Prepared) -> Lineage | None:
         parent = previous_release(self.params)
-        return lineage_of(self.params, prepared, parent) if parent else None
+        return checked_lineage(self.params, prepared, parent, layout.home()) if parent else None
 
     def _prepare(self) -> None:
         for folder in filter(Path.is_dir, (layout.RAW / "linked").glob("*")):
-            log.warning(f"`dvc repro` will miss a new shard of the {folder.name} unless its folder is in {layout.RAW}.")
+            log.warning(f"`dvc repro` will miss a new file of the {folder.name} unless its folder is in {layout.RAW}.")
         prepare(self.params, parent=previous_release(self.params)).save(layout.PREPARED)
 
     def _fit(self, folder: Path) -> tuple[Result, Sequence[str]]:
         from sidmill.stages.train import train
 
         prepared = load_prepared(self.params)
-        trackers = layout.trackers_of(self.params, {"data": prepared.inputs})
+        trackers = layout.open_trackers(self.params, {"data": prepared.inputs})
         lineage = self._lineage(prepared)
         trained = train(self.params, prepared, self.work, lineage, trackers)
         made = {
             key: value
             for key, value in prepared.origin(self.params).items()
-            if key in ("encoder", "input_version", "sources")
+            if key in ("encoder", "input_version", "sources", "columns")
         }
-        made["prefixes"] = prefixes_of(prepared.items, lineage.parent if lineage else None)[1]
+        made["prefixes"] = item_prefixes(prepared.items, lineage.parent if lineage else None)[1]
         for name, tokenizer in trained.tokenizers.items():
             write_json(folder / name / MODEL, {"format_version": FORMAT_VERSION, "name": name, **made})
             (folder / name / TOKENIZER).write_bytes(write_tokenizer(tokenizer))
@@ -116,21 +123,25 @@ class SemanticIdsPipeline(Pipeline):
         reports.write_reports(self.reports, release, history, self._run()["best"])
 
     def _recommend(self) -> None:
-        from sidmill.stages.recommend import recommend, table
+        from sidmill.recommender.audit import audit_ids
+        from sidmill.recommender.table import table
 
         release, interactions = load(layout.RELEASE), Prepared.load(layout.PREPARED).interactions
-        trackers = layout.trackers_of(self.params, {"sidmill.judges": release.name})
-        result = recommend(release.ids, interactions, self.params, self.work, trackers)
-        log.info(table(result))
+        trackers = layout.open_trackers(self.params, {"sidmill.judges": release.name})
+        result = audit_ids(release, interactions, self.params, self.work, trackers)
+        log.info(table(result, "recommender.audit"))
         reports.write_retrieval(layout.RECOMMEND, self.params.seed, release, result)
         self._publish()
 
     def _recommender(self) -> None:
+        from sidmill.recommender.files import save_model
+        from sidmill.recommender.report import report
+
         release, interactions = load(layout.RELEASE), Prepared.load(layout.PREPARED).interactions
-        model = recommending.carry(self.params, release, interactions, previous_release(self.params))
-        figures = recommending.score(self.params, model, interactions)
+        model = recommending.fit(self.params, release, interactions, previous_release(self.params))
+        figures = recommending.figures(model)
         with atomic(layout.RECOMMENDER) as draft:
-            model.save(draft / "model")
+            save_model(model, draft / "model", report(model))
             write_json(draft / "metrics.json", {"format_version": FORMAT_VERSION, "release": release.name, **figures})
         recall = f", with a Recall@10 of {figures['recall_10']:.4f}" if figures else ""
         log.info(f"Recommender {model.name} is in {layout.RECOMMENDER / 'model'}{recall}.")
@@ -144,9 +155,11 @@ class SemanticIdsPipeline(Pipeline):
     def _describe(self, store: Store, run_id: str) -> None:
         release = load(layout.RELEASE)
         reports.log_release(store, run_id, release, layout.RELEASE, logged=self._run()["params"])
-        store.log_metrics(run_id, reports.mean_retrieval(layout.RECOMMEND, self.params.recommend.seeds, release))
+        store.log_metrics(
+            run_id, reports.mean_retrieval(layout.RECOMMEND, self.params.recommender.audit.seeds, release)
+        )
         if (scored := layout.RECOMMENDER / "metrics.json").exists():
             figures = read_json(scored, FORMAT_VERSION)
             if figures.pop("release") == release.name:
                 version = recommending.register(store, run_id, layout.RECOMMENDER / "model", release.name, figures)
-                registry.set_alias(recommending.registry_of(store), BEST, version)
+                registry.set_alias(recommending.model_registry(store), BEST, version)

@@ -2,12 +2,11 @@
 
 import subprocess
 import zipfile
-from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from sidmill.errors import InputError, SidmillError
 from sidmill.project import graph
+from sidmill.project.champion import to_reserve
 from sidmill.project.layout import CHAMPION, RAW, RELEASES, VENDOR
 from sidmill.project.scaffold import PACKAGE
 
@@ -15,37 +14,13 @@ from sidmill.project.scaffold import PACKAGE
 VERSIONED = ("dvc.lock", "params.yaml", str(RAW), str(RELEASES), "recipes")
 
 
-@dataclass(frozen=True)
-class Source:
-    """Where a worker finds the project."""
-
-    repository: str
-    branch: str
-    folder: str  # within the repository
-
-
-def source() -> Source:
-    """That of the branch that is checked out, once it is seen that a clone would have all it needs."""
-    branch = git("branch", "--show-current")
-    remote = git("for-each-ref", "--format=%(upstream:remotename)", f"refs/heads/{branch}")
-    if not remote or git("rev-list", "@{upstream}..HEAD"):
-        raise InputError(
-            "Workers clone this branch, which is not all pushed. Run `git push --set-upstream origin HEAD`."
-        )
-    repository = git("remote", "get-url", remote)
-    address = urlsplit(repository)
-    if address.password or (address.username and address.scheme.startswith("http")):
-        raise InputError(f"The address of git's remote {remote} holds a login, which Prefect would show. Take it out.")
-    if not graph.has_remote():
-        raise InputError("Workers need a DVC remote. Run `dvc remote add --default shelf s3://BUCKET/dvc`, and push.")
-    return Source(repository, branch, git("rev-parse", "--show-prefix"))
-
-
 def pull() -> None:
-    """Fetch the inputs, the champion and the stages' last outputs."""
+    """Fetch the inputs, the champion, any release whose IDs it must reserve, and the stages' last outputs."""
     _check_installed()
     champion = list(RELEASES.glob(f"{CHAMPION.readlink().name}*.dvc")) if CHAMPION.is_symlink() else []
     graph.pull([*RAW.glob("*.dvc"), *champion])
+    if champion and (others := to_reserve(CHAMPION.readlink().name)):
+        graph.pull([path.with_suffix(".dvc") for path in others])
 
 
 def push(message: str) -> None:

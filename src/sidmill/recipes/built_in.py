@@ -1,16 +1,17 @@
 """What a recipe that ships with sidmill adds to `Recipe`, so that one pipeline prepares, serves and exports it."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from sidmill.engine import Recipe
+from sidmill.engine.classes import replace_modules
 from sidmill.engine.rng import Stream, preserved, reseed
 from sidmill.errors import InputError
 from sidmill.storage import atomic
@@ -23,11 +24,9 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 class BuiltIn(Recipe):
-    """Its params have a section `data`, with a `path` that is None for generated data."""
+    """Its params have a section `data` that derives from `DataFiles`."""
 
     extra_modules: ClassVar[tuple[str, ...]] = ("matplotlib",)  # what training imports from the recipe's extra
-    format_1_params: ClassVar[Mapping[str, Any]] = {}  # later params, with the values that a format 1 model implies
-    later_tensors: ClassVar[tuple[str, ...]] = ()  # the modules and tensors that a format 1 model lacks
 
     def __init__(self, params: Any, prepared: Tensors) -> None:
         """Build the modules, for the tensors that `prepare` gave."""
@@ -50,11 +49,6 @@ class BuiltIn(Recipe):
     def example(self) -> dict[str, np.ndarray]:
         """A small input for the predictor."""
 
-    @classmethod
-    def format_1_preset(cls, tensors: Collection[str]) -> str | None:
-        """If `tensors` name the weights of a `small` network of format 1 that is no longer `small`: its preset now."""
-        return None
-
     def export(self, folder: Path) -> None:
         """Write samples for people to open, such as meshes, into the existing `folder`. Runs after `headline`."""
 
@@ -74,17 +68,22 @@ class BuiltIn(Recipe):
 
     @classmethod
     def inputs(cls, params: Any) -> list[Path]:
+        if params.data.files:
+            return params.data.files.paths()
         return [Path(params.data.path).expanduser()] if params.data.path else []
 
 
-def restored(module: Module, weights: Tensors, prefix: str) -> Module:
-    """`module` in eval mode, with the weights under `prefix`.
+def restored(module: Module, params: Any, weights: Tensors, name: str = "") -> Module:
+    """The recipe's module `name` in eval mode, with the user's classes, and with those of its weights that are given.
 
-    An older model lacks the tensors that were added since. Those keep their initial values, which must change nothing.
+    With no name, the children of `module` are the recipe's.
     """
-    stored = {name.removeprefix(prefix): tensor for name, tensor in weights.items() if name.startswith(prefix)}
-    module.load_state_dict(module.state_dict() | stored)
-    return module.eval()
+    owner = nn.ModuleDict({name: module}) if name else module
+    named = params.train.module_class
+    replace_modules(owner, {path: each for path, each in named.items() if hasattr(owner, path.split(".")[0])})
+    own = {key: tensor for key, tensor in weights.items() if key.startswith(f"{name}." if name else "")}
+    owner.load_state_dict(owner.state_dict() | own)
+    return cast(Module, owner.get_submodule(name).eval())
 
 
 def build(kind: type[Recipe], prepared: Path | None) -> Callable[[Any], Recipe]:

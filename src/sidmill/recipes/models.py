@@ -1,8 +1,9 @@
 """A built-in recipe by name, its params, and its trained model on disk: `model.json` and `model.safetensors`."""
 
 import json
+import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from safetensors import SafetensorError, safe_open
 
 from sidmill.errors import InputError
+from sidmill.migrate import models as migrate
 from sidmill.params import overlay
 from sidmill.params.run import InitParams
 from sidmill.params.section import Section
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
     from sidmill.engine import Recipe
     from sidmill.recipes.built_in import BuiltIn, Predictor
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MODEL = "model.json"
 WEIGHTS = "model.safetensors"
 
@@ -57,20 +59,16 @@ def parse(kind: type["Recipe"], values: Mapping[str, Any], source: str) -> Any:
         return kind.Params.parse(overlay(overlay(defaults, kind.presets.get(preset or "", {})), given), source)
 
     params = over(preset)
-    if params.train.init and preset in (None, "small") and (older := _format_1_preset(kind, params.train.init)):
-        return over(older)
-    return params
+    init = params.train.init
+    return over(migrate.preset(kind, preset, lambda: _tensor_names(init))) if init else params
 
 
-def _format_1_preset(kind: Any, init: InitParams) -> str | None:
-    """The preset that keeps a params file working whose `train.init` names a model of format 1."""
+def _tensor_names(init: InitParams) -> list[str]:
     from sidmill.engine.checkpoint import initial_weights_path
 
-    if not hasattr(kind, "format_1_preset"):
-        return None
     with suppress(InputError, SafetensorError), safe_open(initial_weights_path(init), "numpy") as weights:
-        return kind.format_1_preset(weights.keys())
-    return None  # the engine says what is wrong with the file
+        return weights.keys()
+    return []  # the engine says what is wrong with the file
 
 
 def save(folder: Path, name: str, params: Any, weights: Path) -> None:
@@ -80,8 +78,11 @@ def save(folder: Path, name: str, params: Any, weights: Path) -> None:
     write_json(folder / MODEL, {"format_version": FORMAT_VERSION, **description})
 
 
-def load(folder: str | Path) -> "Predictor":
-    """The model that `sidmill train RECIPE --out folder` left, as a function from named arrays to named arrays."""
+def load(folder: str | Path, *, allow: Collection[str] = ()) -> "Predictor":
+    """The model that `sidmill train RECIPE --out folder` left, as a function from named arrays to named arrays.
+
+    Of the classes in its `train.module_class`, none is imported unless `allow` or SIDMILL_ALLOW_CLASSES lists them all.
+    """
     from sidmill.engine.checkpoint import read_tensors
 
     path, weights = Path(folder) / MODEL, Path(folder) / WEIGHTS
@@ -97,6 +98,15 @@ def load(folder: str | Path) -> "Predictor":
         raise InputError(f"{weights} is damaged, or from another run than {MODEL}. Run the training command again.")
     kind = built_in(stored["recipe"])
     params = stored.get("params", {})
-    if stored["format_version"] == 1 and isinstance(params, Mapping):
-        params = overlay(kind.format_1_params, params)
-    return kind.predictor(kind.Params.parse(params, str(path)), read_tensors(weights))
+    if isinstance(params, Mapping):
+        params = overlay(migrate.implied_params(stored["recipe"], stored["format_version"]), params)
+    parsed = kind.Params.parse(params, str(path))
+    names = [*([allow] if isinstance(allow, str) else allow), *os.environ.get("SIDMILL_ALLOW_CLASSES", "").split(",")]
+    allowed = {name.strip().replace(":", ".") for name in names}
+    used = sorted({each.name for each in parsed.train.module_class.values()})
+    if any(name.replace(":", ".") not in allowed for name in used):
+        raise InputError(
+            f"{path}: loading it would run the code of {', '.join(used)}. If you trust that, pass allow={used}, "
+            f"or set SIDMILL_ALLOW_CLASSES={','.join(used)}."
+        )
+    return kind.predictor(parsed, read_tensors(weights))

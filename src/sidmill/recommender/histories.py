@@ -1,11 +1,10 @@
 """From interactions to what a recommender trains on and is asked, and from there to rows with next to no padding."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-import polars as pl
 
-from sidmill.catalog.split import TRAIN
+from sidmill.catalog.log import Log
 
 CONTEXT = 20  # how many items of a history the retriever reads, and the length of a row
 
@@ -17,17 +16,27 @@ class Histories:
     items: np.ndarray
     starts: np.ndarray
     stops: np.ndarray
+    # Each of these has a value for each of `items`. In a history, either all times or weights are NaN, or none.
+    orders: np.ndarray | None = None  # equal along the lines of one order. With None, each item is its own order.
+    times: np.ndarray | None = None  # in the units of the log that the model learnt
+    weights: np.ndarray | None = None  # likewise
 
     @classmethod
-    def of(cls, items: np.ndarray, lengths: np.ndarray) -> "Histories":
-        """Histories that lie end to end in `items`."""
-        return cls(items, lengths.cumsum() - lengths, lengths.cumsum())
+    def from_lengths(cls, items: np.ndarray, lengths: np.ndarray, **columns: np.ndarray | None) -> "Histories":
+        """Histories that lie end to end in `items`. The `columns` are any of `orders`, `times` and `weights`."""
+        return cls(items, lengths.cumsum() - lengths, lengths.cumsum(), **columns)
+
+    @classmethod
+    def from_log(cls, interactions: Log, starts: np.ndarray, stops: np.ndarray) -> "Histories":
+        """Stretches of the log's rows, with all that it knows of them."""
+        columns = interactions.order, interactions.time, interactions.weight
+        return cls(interactions.item.astype(np.int64), starts, stops, *columns)
 
     def __len__(self) -> int:
         return len(self.starts)
 
     def __getitem__(self, chosen: slice | np.ndarray) -> "Histories":
-        return Histories(self.items, self.starts[chosen], self.stops[chosen])
+        return replace(self, starts=self.starts[chosen], stops=self.stops[chosen])
 
     @property
     def lengths(self) -> np.ndarray:
@@ -39,7 +48,7 @@ class Histories:
 
     def latest(self) -> "Histories":
         """The last `CONTEXT` items of each."""
-        return Histories(self.items, np.maximum(self.starts, self.stops - CONTEXT), self.stops)
+        return replace(self, starts=np.maximum(self.starts, self.stops - CONTEXT))
 
     def repeats(self) -> int:
         """How many targets are in their own history."""
@@ -64,15 +73,15 @@ def spans(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return owner, np.arange(len(owner)) - (lengths.cumsum() - lengths)[owner]
 
 
-def windows(interactions: pl.DataFrame, roles: np.ndarray) -> Histories:
-    """The training interactions, cut so that each but a user's first is a target in exactly one window."""
-    items, firsts = _columns(interactions.filter(roles == TRAIN))
+def windows(interactions: Log) -> Histories:
+    """The interactions, cut so that each but a user's first is a target in exactly one window."""
+    items, firsts = _columns(interactions)
     firsts, counts = np.unique(firsts, return_counts=True)
     user, back = spans(-(-(counts - 1) // CONTEXT))
     return Histories(items, firsts[user], (firsts + counts - 1)[user] - back * CONTEXT).latest()
 
 
-def cases(interactions: pl.DataFrame, roles: np.ndarray, role: int, most: int) -> Histories:
+def cases(interactions: Log, roles: np.ndarray, role: int, most: int) -> Histories:
     """The interactions of `role`, each with all that its user did before it. A user's very first is left out.
 
     Past `most`, it is a sample, the same for every seed and every set of IDs.
@@ -84,10 +93,10 @@ def cases(interactions: pl.DataFrame, roles: np.ndarray, role: int, most: int) -
     return Histories(items, firsts[stops], stops)
 
 
-def _columns(interactions: pl.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+def _columns(interactions: Log) -> tuple[np.ndarray, np.ndarray]:
     """Each row's item, and the row at which its user begins."""
-    users = interactions["user"].to_numpy()
-    return interactions["item"].to_numpy().astype(np.int64), np.searchsorted(users, users)
+    users = interactions.user
+    return interactions.item.astype(np.int64), np.searchsorted(users, users)
 
 
 def pack(lengths: np.ndarray) -> np.ndarray:

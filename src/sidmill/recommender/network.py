@@ -13,70 +13,72 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sidmill.hardware import linear
-from sidmill.params.retriever import HEAD_WIDTH
+from sidmill.params.recommender import HEAD_WIDTH
 from sidmill.recommender.histories import CONTEXT
-from sidmill.recommender.trie import Level, levels_of
+from sidmill.search.branches import TrieTensors
+from sidmill.search.trie import Trie
 
 INPUT_DROPOUT = 0.25
 DROPOUT = 0.125
 ROWS_AT_ONCE = 64  # oneDNN compiles a kernel for each shape, so counts that vary are rounded up to a multiple of this
 
 
-class Reading(NamedTuple):
+class HiddenState(NamedTuple):
     """What the decoder knows of each history."""
 
-    state: Tensor  # (histories, width)
+    vectors: Tensor  # (histories, width)
     recent: Tensor  # (histories, CONTEXT): the items, newest first, and then -1
 
-    def select(self, rows: Tensor) -> "Reading":
-        return Reading(self.state.index_select(0, rows), self.recent.index_select(0, rows))
+    def select(self, rows: Tensor) -> "HiddenState":
+        return HiddenState(self.vectors.index_select(0, rows), self.recent.index_select(0, rows))
 
 
 class Network(nn.Module):
     def __init__(self, codes: np.ndarray, sizes: Sequence[int], width: int, layers: int) -> None:
         super().__init__()
-        self.levels = levels_of(codes, sizes)
-        self.heads = [Head(level, width, depth == 0) for depth, level in enumerate(self.levels)]
+        self.sizes, self.trie = sizes, Trie(codes)
+        self.tensors = TrieTensors(self.trie)
+        self.heads = [Head(self.tensors, level, size, width) for level, size in enumerate(sizes)]
         self.by_level = nn.ModuleList(self.heads)
         self.blocks = nn.ModuleList(Block(width) for _ in range(layers))
         self.first_norm, self.last_norm = nn.LayerNorm(width), nn.LayerNorm(width)
 
-    def read(self, items: Tensor, positions: Tensor) -> Reading:
-        """A reading at every slot of (rows, CONTEXT) packed histories. `positions` counts from 0 in each history."""
+    def encode(self, items: Tensor, positions: Tensor) -> HiddenState:
+        """The hidden state at every slot of (rows, CONTEXT) packed histories. `positions` start at 0 in each one."""
         slots = torch.arange(CONTEXT, device=items.device)
-        ages = slots[:, None] - slots  # (reader, read)
-        hidden = (ages < 0) | (ages > positions[:, :, None])
-        mask = torch.where(hidden, -torch.inf, 0.0)[:, None]  # (rows, heads, reader, read)
-        flat = items.flatten()
-        summed = sum(head.vectors(level.node[flat]) for head, level in zip(self.heads, self.levels, strict=True))
+        ages = slots[:, None] - slots  # (query, key)
+        unseen = (ages < 0) | (ages > positions[:, :, None])
+        mask = torch.where(unseen, -torch.inf, 0.0)[:, None]  # (rows, heads, query, key)
+        paths = self.tensors.paths[:, items.flatten()]
+        summed = sum(head.embed(nodes) for head, nodes in zip(self.heads, paths, strict=True))
         state = dropout(self.first_norm(summed), INPUT_DROPOUT * self.training)
         for block in self.blocks:
             state = block(state, ages.clamp(min=0), mask)
         recent = items[:, ages.clamp(min=0)].masked_fill(slots > positions[:, :, None], -1)
-        return Reading(self.last_norm(state), recent.flatten(0, 1))
+        return HiddenState(self.last_norm(state), recent.flatten(0, 1))
 
-    def choices(self, depth: int, reading: Reading, readers: Tensor, parents: Tensor) -> tuple[Tensor, Tensor]:
-        """Log-probabilities over the codes of level `depth`, for history `readers[i]` after the prefix `parents[i]`.
+    def decode(self, level: int, hidden: HiddenState, histories: Tensor, parents: Tensor) -> tuple[Tensor, Tensor]:
+        """Log-probabilities over the codes of `level`, for the history `histories[i]` after the prefix `parents[i]`.
 
         Most long prefixes have one child, which is certain, so not every `i` gets a row. Returns those that do, and
         their rows.
         """
-        certain = self.levels[depth].fanout[parents] == 1
+        first, stop = self.tensors.child_range(parents)
+        certain = stop - first == 1
         count = -(-int((~certain).sum()) // ROWS_AT_ONCE) * ROWS_AT_ONCE
         asked = certain.byte().argsort(stable=True)[:count]
         nodes = parents = parents[asked]
         prefix: Tensor | int = 0
-        for above in reversed(range(depth)):
-            prefix, nodes = prefix + self.heads[above].vectors(nodes), self.levels[above].parent[nodes]
-        return asked, self.heads[depth](reading.select(readers[asked]), parents, prefix)
+        for above in reversed(range(level)):
+            prefix, nodes = prefix + self.heads[above].embed(nodes), self.tensors.parent[nodes]
+        return asked, self.heads[level](hidden.select(histories[asked]), parents, prefix)
 
-    def surprise(self, reading: Reading, readers: Tensor, targets: Tensor) -> Tensor:
+    def losses(self, hidden: HiddenState, histories: Tensor, targets: Tensor) -> Tensor:
         """The negative log-probability of each target's code at each level, as (levels, targets)."""
         found = []
-        for depth, level in enumerate(self.levels):
-            nodes = level.node[targets]
-            asked, scores = self.choices(depth, reading, readers, level.parent[nodes])
-            own = scores.gather(1, level.code[nodes[asked], None])[:, 0]
+        for level, nodes in enumerate(self.tensors.paths[:, targets]):
+            asked, scores = self.decode(level, hidden, histories, self.tensors.parent[nodes])
+            own = scores.gather(1, self.tensors.code[nodes[asked], None])[:, 0]
             found.append(own.new_zeros(len(targets)).index_copy(0, asked, -own))
         return torch.stack(found)
 
@@ -102,34 +104,36 @@ class Block(nn.Module):
 class Head(nn.Module):
     """One level's token vectors, which serve as both input and output, and its choice among a prefix's children."""
 
-    def __init__(self, level: Level, width: int, first: bool) -> None:
+    def __init__(self, tensors: TrieTensors, level: int, size: int, width: int) -> None:
         super().__init__()
-        self.level, self.first = level, first
-        self.tokens = nn.Parameter(torch.randn(level.codes, width) * 0.05)
+        self.tensors, self.level, self.size = tensors, level, size
+        self.tokens = nn.Parameter(torch.randn(size, width) * 0.05)
         self.copy = Linear(width, CONTEXT)
-        if not first:
+        if level:
             self.prefix_norm, self.mlp = nn.LayerNorm(width), _mlp(width)
 
-    def vectors(self, nodes: Tensor) -> Tensor:
-        return self.tokens.index_select(0, self.level.code[nodes])
+    def embed(self, nodes: Tensor) -> Tensor:
+        return self.tokens.index_select(0, self.tensors.code[nodes])
 
-    def forward(self, reading: Reading, parents: Tensor, prefix: Tensor) -> Tensor:
-        level, state = self.level, reading.state
-        if not self.first:
+    def forward(self, hidden: HiddenState, parents: Tensor, prefix: Tensor) -> Tensor:
+        trie, state = self.tensors, hidden.vectors
+        if self.level:
             state = state + self.mlp(state + self.prefix_norm(prefix))
         state = dropout(state, DROPOUT * self.training)
         logits = _product(state, self.tokens).float()
-        if self.first:
-            logits = logits + logits.new_full((level.codes,), -1e9).index_fill_(0, level.code, 0)
-        else:
-            owner, children = level.children_of(parents)
-            allowed = owner * level.codes + level.code.index_select(0, children)
-            logits = logits + logits.new_full((logits.numel(),), -1e9).index_fill_(0, allowed, 0).view_as(logits)
+        logits = logits + self._mask(parents if self.level else parents[:1])  # the first level's are all the root
         # Summing an item's tokens blurs them. This gives back what a token-by-token decoder gets from attention:
         # each item of the history that has this prefix votes for or against its own next code.
-        nodes = level.node[reading.recent]
-        voting = (reading.recent >= 0) & (level.parent[nodes] == parents[:, None])
-        return logits.scatter_add(1, level.code[nodes], self.copy(state).float() * voting).log_softmax(1)
+        nodes = trie.paths[self.level][hidden.recent]
+        voting = (hidden.recent >= 0) & (trie.parent[nodes] == parents[:, None])
+        return logits.scatter_add(1, trie.code[nodes], self.copy(state).float() * voting).log_softmax(1)
+
+    def _mask(self, parents: Tensor) -> Tensor:
+        """(parents, codes): 0 for a code that follows the parent in some ID, and -1e9 for any other."""
+        rows, children = self.tensors.expand(parents)
+        allowed = rows * self.size + self.tensors.code.index_select(0, children)
+        mask = torch.full((len(parents) * self.size,), -1e9, device=parents.device)
+        return mask.index_fill_(0, allowed, 0).view(-1, self.size)
 
 
 class Linear(nn.Linear):

@@ -1,4 +1,4 @@
-"""The retriever as a recipe: predict each next ID of the training windows."""
+"""The retriever's recipe: predict each next ID of the training windows."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from sidmill.engine import Progress, Recipe, Watch
-from sidmill.params.retriever import CUTOFFS, RetrieverRun
+from sidmill.ids import groups
+from sidmill.params.recommender import CUTOFFS, RetrieverRun
 from sidmill.recommender.beam import search
 from sidmill.recommender.histories import CONTEXT, Histories, in_rows, pack, spans
 from sidmill.recommender.metrics import gains
@@ -23,7 +24,14 @@ class Examples:
     sizes: Sequence[int]  # of the codebooks
     windows: Histories
     validation: Histories
-    start: Mapping[str, Tensor] | None = None  # the weights of a network to carry on from
+    start: Mapping[str, np.ndarray]  # the weights to fine-tune, if any
+
+    def arrays(self) -> list[np.ndarray]:
+        """All of it, for a run's fingerprint."""
+        numbers = [self.codes, self.sizes]
+        for histories in (self.windows, self.validation):
+            numbers += [histories.items, histories.starts, histories.stops]
+        return [*(np.asarray(each, np.int64) for each in numbers), *(self.start[name] for name in sorted(self.start))]
 
 
 class PackedWindows:
@@ -52,38 +60,34 @@ class PackedWindows:
         }
 
 
-class Retriever(Recipe):
+class NextId(Recipe):
     Params = RetrieverRun
     params: RetrieverRun
 
-    def __init__(self, params: RetrieverRun, examples: Examples) -> None:
+    def __init__(self, params: RetrieverRun, data: Examples, rate_param: str | None = None) -> None:
         super().__init__(params)
-        self.examples = examples
-        self.network = Network(examples.codes, examples.sizes, params.width, params.layers)
-        if examples.start:
-            self.network.load_state_dict(examples.start)
-        self.watch = {"best": Watch("ndcg_10", higher_is_better=True)} if len(examples.validation) else {}
+        self.examples, self.rate_param = data, rate_param
+        self.network = Network(data.codes, data.sizes, params.width, params.layers)
+        if data.start:
+            self.network.load_state_dict({name: torch.tensor(array) for name, array in data.start.items()})
+        self.watch = {"best": Watch("ndcg_10", higher_is_better=True)} if len(data.validation) else {}
 
     def data(self) -> PackedWindows:
         return PackedWindows(self.examples.windows)
 
     def step(self, batch: dict[str, Tensor], progress: Progress) -> dict[str, Tensor]:
         targets = batch["targets"].flatten()
-        readers = (targets >= 0).nonzero()[:, 0]
-        reading = self.network.read(batch["items"], batch["positions"])
-        losses = self.network.surprise(reading, readers, targets[readers]).mean(1)
+        slots = (targets >= 0).nonzero()[:, 0]
+        hidden = self.network.encode(batch["items"], batch["positions"])
+        losses = self.network.losses(hidden, slots, targets[slots]).mean(1)
         return {f"level_{number}": loss for number, loss in enumerate(losses, 1)}
 
     def evaluate(self, progress: Progress) -> dict[str, float]:
         if not len(cases := self.examples.validation):
             return {}
         # With the narrowest beam and no filter, so that one run serves any `beam` and `filter_seen`.
-        return {name: values.mean() for name, values in self.judge(cases, max(CUTOFFS), filter_seen=False).items()}
-
-    def judge(self, cases: Histories, beam: int, filter_seen: bool) -> dict[str, np.ndarray]:
-        """Each metric for each case."""
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.params.train.precision == "bf16"):
-            ranked = search(self.network, cases, beam, filter_seen)
-        last = self.network.levels[-1]
-        leaves = last.node.cpu().numpy()[cases.targets]
-        return gains(ranked, leaves, last.size.cpu().numpy()[leaves])
+            ranked = search(self.network, cases, max(CUTOFFS), filter_seen=False)
+        trie, wanted = self.network.trie, Histories(cases.items, cases.stops, cases.stops + 1)
+        found = gains(trie.first_items(ranked), wanted, groups(self.examples.codes))
+        return {name: each.mean() for name, each in found.items()}

@@ -7,15 +7,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 from safetensors.numpy import load, save
 
-from sidmill.catalog.behaviour import kin_of, much_used, towards_kin
-from sidmill.quantize.tiles import in_parallel, product, tiles
+from sidmill.embed.behaviour import popular_items, towards_neighbours, used_neighbours
 from sidmill.release.files import CONTENT, FORMAT_VERSION
-from sidmill.release.release import Release, file_of, tokenizer_of
+from sidmill.release.release import Release
+from sidmill.search.scan import scan
+from sidmill.tables.matrices import allocate
+from sidmill.tiles import in_parallel, product, tiles
 
 if TYPE_CHECKING:
     import torch
 
 DIMENSIONS = 128
+POPULAR = "much_used"  # the name of `Content.popular` in the file
 SAMPLE = 10_000  # items from which the components are found
 
 
@@ -23,8 +26,8 @@ SAMPLE = 10_000  # items from which the components are found
 class Content:
     """An item's vector is about `centre + scales[n] * (vectors[n] * spreads) @ axes`.
 
-    Dividing by `spreads` whitens the vectors. Their cosines then tell near kin apart better than those of the full
-    vectors do, in which a few broad directions drown the rest.
+    Dividing by `spreads` whitens the vectors. Their cosines then tell near neighbours apart better than those of the
+    full vectors do, in which a few broad directions drown the rest.
     """
 
     centre: np.ndarray
@@ -32,19 +35,21 @@ class Content:
     spreads: np.ndarray  # (components,)
     vectors: np.ndarray  # (items, components) int8
     scales: np.ndarray  # (items,)
-    much_used: np.ndarray  # the rows among which a new item's kin are sought; none if no behaviour was blended in
+    popular: np.ndarray  # the rows among which a new item's neighbours are sought; none without a blend
 
     @classmethod
-    def of(
+    def fit(
         cls,
         vectors: np.ndarray,
         order: np.ndarray,
-        uses: np.ndarray | None = None,
+        counts: np.ndarray | None = None,
         device: "torch.device | None" = None,
     ) -> "Content":
-        """`order` shuffles the rows. Give `uses` if the IDs were made of vectors that are blended with behaviour."""
+        """`order` shuffles the rows. Give `counts` if the IDs were made of vectors that are blended with behaviour."""
         empty = _empty(vectors[order[:SAMPLE]])
-        return (empty if uses is None else replace(empty, much_used=much_used(uses, order))).extended(vectors, device)
+        if counts is not None:
+            empty = replace(empty, popular=popular_items(counts, order))
+        return empty.extended(vectors, device)
 
     def extended(self, vectors: np.ndarray, device: "torch.device | None" = None) -> "Content":
         """With more items, on the same axes."""
@@ -52,8 +57,8 @@ class Content:
 
     def take(self, rows: np.ndarray, places: np.ndarray) -> "Content":
         """Only the items `rows`. `places` say where each of the first items is among those, or are -1."""
-        used = places[self.much_used]
-        return replace(self, vectors=self.vectors[rows], scales=self.scales[rows], much_used=used[used >= 0])
+        used = places[self.popular]
+        return replace(self, vectors=self.vectors[rows], scales=self.scales[rows], popular=used[used >= 0])
 
     def _with_items(
         self, count: int, vectors: Callable[[slice], np.ndarray], device: "torch.device | None"
@@ -77,37 +82,49 @@ class Content:
         along /= self.spreads
         return along
 
-    def products(self, vector: np.ndarray) -> np.ndarray:
-        """The dot product of a full vector with each item's, as far as it is kept."""
-        along = self.axes @ vector * self.spreads
-        return self.centre @ vector + self.scales * np.einsum("nc,c->n", self.vectors, along)
+    def restored(self) -> np.ndarray:
+        """The items' full vectors, as far as they are kept."""
+        full = allocate(len(self.scales), len(self.centre), np.float32)
+        for part in tiles(len(full), len(self.centre)):
+            full[part] = self.centre + (self.vectors[part] * self.scales[part, None] * self.spreads) @ self.axes
+        return full
+
+    def search(self, vector: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The highest dot products of a full vector with the items', as far as those are kept, and their rows."""
+        along = (self.axes @ vector * self.spreads).astype(np.float32)
+        scores, rows = scan(along[None], self.vectors, count, scales=self.scales)
+        return self.centre @ vector + scores[0], rows[0]
 
     def to_bytes(self) -> bytes:
-        return save(vars(self), {"format_version": str(FORMAT_VERSION)})
+        tensors = {POPULAR if name == "popular" else name: values for name, values in vars(self).items()}
+        return save(tensors, {"format_version": str(FORMAT_VERSION)})
 
 
 def stored_content(release: Release) -> Content | None:
     """None for a release from before these were kept, and for one that `add` made of such a release."""
-    return Content(**load(file_of(release, CONTENT))) if CONTENT in release.manifest["files"] else None
+    if CONTENT not in release.manifest["files"]:
+        return None
+    tensors = load(release.file(CONTENT))
+    return Content(popular=tensors.pop(POPULAR), **tensors)
 
 
 def content_from_ids(release: Release) -> Content:
     """A stand-in for a release that keeps no content: what its IDs decode to."""
-    tokenizer = tokenizer_of(release)
+    tokenizer = release.tokenizer
     order = np.random.default_rng(0).permutation(len(release))[:SAMPLE]
     empty = _empty(tokenizer.decode(release.ids[order]))
     return empty._with_items(len(release), lambda part: tokenizer.decode(release.ids[part]), None)
 
 
-def among_kin(
+def blend_new_items(
     release: Release, content: Content | None, vectors: np.ndarray, device: "torch.device | None"
 ) -> np.ndarray:
-    """New items' vectors, turned as the blend turns those of unused items. What their kin's IDs decode to leads."""
-    if not content or not len(pool := content.much_used):
+    """New items' vectors, turned towards what their neighbours' IDs decode to, as the blend turns unused items."""
+    if not content or not len(pool := content.popular):
         return vectors
-    kin = kin_of(content.whitened(vectors, device), content.vectors[pool], device)
+    neighbours = used_neighbours(content.whitened(vectors, device), content.vectors[pool], device)
     weight = release.manifest["params"]["prepare"]["collaborative_weight"]
-    return towards_kin(vectors, content.centre, kin, tokenizer_of(release).decode(release.ids[pool]), weight)
+    return towards_neighbours(vectors, content.centre, neighbours, release.tokenizer.decode(release.ids[pool]), weight)
 
 
 def _empty(sample: np.ndarray) -> Content:

@@ -4,17 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from sidmill.ids.prefixes import NONE, tokens
+from sidmill.ids import NONE, tokens
 from sidmill.release.files import TOKENIZER
 from sidmill.release.lineage import retold, rows_in
-from sidmill.release.release import Release, table_of
+from sidmill.release.release import Release
 
 EXAMPLES = 5
 
 
 def diff(old: Release, new: Release) -> dict[str, Any]:
-    keys = table_of(new, "ids")["key"]
-    rows = rows_in(keys, table_of(old, "ids"))
+    keys = new.table("ids")["key"]
+    rows = rows_in(keys, old.table("ids"))
     common = np.flatnonzero(rows != NONE)
     before, after = old.ids[rows[common]], new.ids[common]
     depth = min(before.shape[1], after.shape[1])
@@ -28,7 +28,7 @@ def diff(old: Release, new: Release) -> dict[str, Any]:
         "common": len(common),
         "added": len(new) - len(common),
         "removed": len(old) - len(common),
-        "edited": int(retold(table_of(old, "items")[rows[common]], table_of(new, "items")[common]).sum()),
+        "edited": int(retold(old.table("items")[rows[common]], new.table("items")[common]).sum()),
         "moved": int(moved.sum()),
         "unchanged": 1 - float(moved.mean()) if len(common) else None,
         "prefix_unchanged": same.mean(0).tolist() if len(common) else [],

@@ -9,16 +9,18 @@ from typing import Any, NotRequired
 
 import polars as pl
 from pydantic import TypeAdapter
-from safetensors import deserialize
 from safetensors.numpy import load, save
 from typing_extensions import TypedDict
 
+from sidmill.addresses import redacted_values
 from sidmill.errors import InputError
-from sidmill.ids.prefixes import token_text
-from sidmill.quantize.tokenizer import Tokenizer
+from sidmill.ids import token_text
+from sidmill.migrate import release as migrate
 from sidmill.storage import atomic, check_folder, check_format, fingerprint, json_bytes
+from sidmill.tokenizer.frozen import Tokenizer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # of each file but the manifest
+MANIFEST_VERSION = 2
 MANIFEST = "manifest.json"
 METRICS = "metrics.json"
 INDEX = "index.json"
@@ -34,59 +36,69 @@ class Origin(TypedDict):
     encoder: dict[str, Any] | None
     inputs: dict[str, str]  # hashes
     params: dict[str, Any]
-    # The first releases have none of these.
-    input_version: NotRequired[int]  # of the rules by which its files were read
-    sources: NotRequired[list[dict[str, Any]]]  # each one's name, kind and weight, and how its block was scaled
-    prefixes: NotRequired[
-        list[dict[str, Any]]
-    ]  # for each leading level, its `column`, its `size` and its codes' `values`
+    input_version: int  # of the rules by which its files were read
+    sources: list[dict[str, Any]]  # each one's name, kind and weight, and how its block was scaled
+    columns: dict[str, list[str]]  # those that were read as "key", "text" and "vector"
+    log: dict[str, Any]  # how the log was read: its `columns` and the `params`. Empty if there has been none
+    behaviour: dict[str, Any] | None  # if a log is blended into the IDs: its `split`, and the `newest` time learnt
 
 
 class Manifest(Origin):
     format_version: int
     name: str
     parent: str | None
+    predecessors: list[str]  # all the releases whose IDs it keeps or reserves, oldest first
+    pinned: list[str]
     items: int
     sidmill_version: str
     codebook_sizes: list[int]
     dimensions: int
+    prefixes: list[dict[str, Any]]  # for each leading level, its `column`, its `size` and its codes' `values`
     files: dict[str, str]  # the hash of each
-    checksum: NotRequired[str]  # of all the above; the first releases have none
+    checksum: NotRequired[str]  # of all the above
 
 
-def name_of(hashes: Mapping[str, str], parent: str | None) -> str:
+def release_name(hashes: Mapping[str, str], parent: str | None) -> str:
     return fingerprint([hashes[INDEX], hashes[TOKENIZER], hashes["items.parquet"], parent])
 
 
-def checksum_of(manifest: Manifest) -> str:
+def checksum(manifest: Manifest) -> str:
     return fingerprint({key: value for key, value in manifest.items() if key != "checksum"})
 
 
-def hashes_of(files: Mapping[str, bytes]) -> dict[str, str]:
+def redacted_manifest(manifest: Manifest) -> Manifest:
+    """Without the passwords and signatures that earlier versions recorded. The release's name stays."""
+    clean: Manifest = {**manifest, "params": redacted_values(manifest["params"])}
+    if "checksum" in clean:
+        clean["checksum"] = checksum(clean)
+    return clean
+
+
+def file_hashes(files: Mapping[str, bytes]) -> dict[str, str]:
     return {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
 
 
 def read_folder(path: Path, names: Sequence[str] | None = None) -> tuple[Manifest, dict[str, bytes]]:
-    """The manifest and the files `names`, or all of them, each checked against the other."""
+    """The manifest as it is stored and the files `names`, or all of them, each checked against the other."""
     folder = path.resolve()  # once, so that a link swapped meanwhile cannot mix two releases
     damaged = InputError(f"{path / MANIFEST}: not a sidmill manifest, or edited or damaged. Restore the release.")
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        check_format(manifest["format_version"], FORMAT_VERSION, path / MANIFEST)
-        TypeAdapter(Manifest).validate_python(manifest, strict=True)
+        check_format(manifest["format_version"], MANIFEST_VERSION, path / MANIFEST)
+        TypeAdapter(Manifest).validate_python(migrate.manifest(manifest), strict=True)
         hashes = {name: manifest["files"][name] for name in [*REQUIRED, *manifest["files"]]}
     except InputError:
         raise
     except (FileNotFoundError, NotADirectoryError):
         raise InputError(f"{path}: not a release, as it has no {MANIFEST}. Give a folder that sidmill wrote.") from None
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, AttributeError):
         raise damaged from None
     files = {}
     for name in names or hashes:
         if Path(name).name != name or not (folder / name).is_file():
             raise InputError(f"{path}: {name} is missing. Restore the whole release.")
         files[name] = (folder / name).read_bytes()
-    if wrong := [name for name, found in hashes_of(files).items() if found != hashes[name]]:
+    if wrong := [name for name, found in file_hashes(files).items() if found != hashes[name]]:
         raise InputError(
             f"{path / wrong[0]}: its hash is not the one in the manifest, so it was edited or comes from "
             "another release. Restore the whole release."
@@ -98,19 +110,14 @@ def read_folder(path: Path, names: Sequence[str] | None = None) -> tuple[Manifes
 
 def _agrees(manifest: Manifest, files: Mapping[str, bytes]) -> bool:
     if "checksum" in manifest:
-        return manifest["checksum"] == checksum_of(manifest)
-    shapes = {name: tensor["shape"] for name, tensor in deserialize(files[TOKENIZER])}
-    sizes = [shapes[f"codebooks.{level}"][0] for level in range(sum("codebooks." in name for name in shapes))]
-    return (
-        (manifest["codebook_sizes"], [manifest["dimensions"]]) == (sizes, shapes["centre"])
-        and manifest["name"] == name_of(manifest["files"], manifest["parent"])
-        and "model" in manifest["params"]
-        and (INDEX not in files or manifest["items"] == files[INDEX].count(b"\n") - 2)
-    )
+        return manifest["checksum"] == checksum(manifest)
+    named = manifest["name"] == release_name(manifest["files"], manifest["parent"])
+    return named and migrate.agrees_without_checksum(manifest, files[TOKENIZER], files.get(INDEX))
 
 
 def write_folder(path: Path, manifest: Manifest, files: Mapping[str, bytes]) -> None:
-    if (path / MANIFEST).is_file() and read_folder(path)[0] == manifest:
+    manifest = redacted_manifest(manifest)
+    if (path / MANIFEST).is_file() and redacted_manifest(read_folder(path)[0]) == manifest:
         return
     check_vacant(path)
     with atomic(path.resolve()) as draft:
@@ -123,8 +130,7 @@ def check_vacant(path: Path) -> None:
     """Refuse a place at which a release cannot be written."""
     check_folder(path)
     if path.exists() and any(path.iterdir()):
-        held = "another release, and a release is never changed" if (path / MANIFEST).exists() else "other files"
-        raise InputError(f"{path} holds {held}. Choose a new or empty folder.")
+        raise InputError(f"{path} holds other files. Choose a new or empty folder.")
 
 
 def check_out(path: Path) -> None:

@@ -3,9 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from sidmill.catalog.columns import quoted
-from sidmill.errors import InputError
-from sidmill.ids.prefixes import LETTERS
+from sidmill.errors import InputError, quoted
+from sidmill.ids import LETTERS
 
 MAX_ID_CHARACTERS = 1024
 

@@ -1,19 +1,22 @@
 """Following paths, or MLflow's aliases, to whichever sound release and recommender they hold."""
 
 import logging
+import os
 import re
 import shutil
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sidmill.commands.lookup import Finder
 from sidmill.errors import InputError, SidmillError
-from sidmill.release.release import load, table_of, tokenizer_of
+from sidmill.release.release import load
+from sidmill.serving.allocators import trim
+from sidmill.serving.sharing import free_unused, share_arrays
 from sidmill.storage import atomic
 from sidmill.tracking import registry
 from sidmill.tracking.database import DATABASE
@@ -34,6 +37,7 @@ class Served:
 
     finder: Finder
     recommender: "Recommender | None"
+    written: float = 0  # when the recommender's files were, or without one the release's
 
     @property
     def name(self) -> str:
@@ -78,6 +82,8 @@ class Mirror:
             copies = self.link.with_suffix(".copies")
             with atomic(copies / str(version.number)) as draft:
                 folder = registry.download(self.store, version, draft).relative_to(draft)
+                for file in (draft / folder).iterdir():  # the model is as old as its version, and not as this copy
+                    os.utime(file, (version.created, version.created))
             with atomic(self.link) as draft:
                 draft.symlink_to(copies / str(version.number) / folder)
             shutil.rmtree(copies / str(self.version), ignore_errors=True)
@@ -88,39 +94,51 @@ class Follower:
     """`served` is replaced in one step, and only by what is checked and ready to answer.
 
     A recommender that is a link moves with the release, so neither is taken up until the two name the same release.
-    One that is a plain folder stays, and is put on each new release.
+    One that is a plain folder stays, and is put on each new release. The `catalog` is followed by itself.
     """
 
-    def __init__(self, path: Path, recommender: Path | None = None, scratch: Path = Path()) -> None:
-        """Either may be an address in MLflow's registry, whose model is then copied into `scratch`."""
+    def __init__(
+        self,
+        path: Path,
+        recommender: Path | None = None,
+        scratch: Path = Path(),
+        *,
+        catalog: Path | None = None,
+        shared: Path | None = None,
+    ) -> None:
+        """Either may be an address in MLflow's registry, whose model is then copied into `scratch`.
+
+        Followers with the same folder `shared` have one copy of each large array between them.
+        """
+        self._shared, self._loaded = shared, True
         self._mirrors: list[Mirror] = []
         path = self._local(path, scratch / "release")
         recommender = self._local(recommender, scratch / "recommender") if recommender else None
         self.path, self.recommender = path.absolute(), recommender.absolute() if recommender else None
         self._seen = self._state()
-        self.served = _ready(path, recommender, paired=False)
+        self.catalog = catalog.absolute() if catalog else None
+        self._catalog_seen = self.catalog and _file_state(self.catalog)
+        self.served = self._share(self._with_catalog(_ready(path, recommender, paired=False)))
         self._fault: str | None = None
+        self._catalog_fault: str | None = None
 
     @property
     def refused(self) -> str | None:
         """Why what is being followed may not be what is served."""
-        return next(filter(None, [self._fault, *(mirror.failure for mirror in self._mirrors)]), None)
+        faults = self._fault, self._catalog_fault, *(mirror.failure for mirror in self._mirrors)
+        return next(filter(None, faults), None)
 
     def look(self) -> None:
         """Take up what is at the paths, if anything there has changed."""
         for mirror in self._mirrors:
             mirror.refresh()
-        if (state := self._state()) == self._seen:
-            return
-        self._seen = state
-        try:
-            served = _ready(self.path, self.recommender, bool(self.recommender and self.recommender.is_symlink()))
-        except Exception as error:  # whatever is wrong with the new release, the old one must go on
-            self._fault = str(error) if isinstance(error, SidmillError) else f"{self.path}: cannot be read ({error})."
-            log.warning(f"{self._fault} Still serving {self.served.name}.")
-        else:
-            self.served, self._fault = served, None
-            log.info(f"Now serving {served.name}.")
+        if self.catalog and (state := _file_state(self.catalog)) != self._catalog_seen:
+            self._catalog_seen = state
+            self._catalog_fault = self._take_up(self.catalog, lambda: self._with_catalog(self.served))
+        if (state := self._state()) != self._seen:
+            self._seen, paired = state, bool(self.recommender and self.recommender.is_symlink())
+            before = self.served.recommender
+            self._fault = self._take_up(self.path, lambda: _ready(self.path, self.recommender, paired, before))
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -129,6 +147,11 @@ class Follower:
 
         def keep_looking() -> None:
             while not done.wait(SECONDS_BETWEEN_LOOKS):
+                if self._loaded:  # at the last look, so that the old release's requests have had time to end
+                    self._loaded = False
+                    trim()
+                    if self._shared:
+                        free_unused(self._shared)
                 self.look()
 
         thread = threading.Thread(target=keep_looking, name="sidmill-follower")
@@ -139,6 +162,28 @@ class Follower:
             done.set()
             thread.join()
 
+    def _take_up(self, path: Path, prepare: Callable[[], Served]) -> str | None:
+        """Serve what `prepare` makes of `path`, or return why not."""
+        self._loaded = True
+        try:
+            self.served = self._share(prepare())
+        except Exception as error:  # whatever is wrong with the new files, the old ones must go on
+            fault = str(error) if isinstance(error, SidmillError) else f"{path}: cannot be read ({error})."
+            log.warning(f"{fault} Still serving {self.served.name}.")
+            return fault
+        log.info(f"Now serving {self.served.name}{f', with the new {path.name}' * (path == self.catalog)}.")
+        return None
+
+    def _with_catalog(self, served: Served) -> Served:
+        if not self.catalog or not served.recommender:
+            return served
+        return replace(served, recommender=served.recommender.with_catalog(self.catalog))
+
+    def _share(self, served: Served) -> Served:
+        if self._shared:
+            share_arrays(served, self._shared)
+        return served
+
     def _local(self, path: Path, link: Path) -> Path:
         if not str(path).startswith("models:"):
             return path
@@ -146,24 +191,27 @@ class Follower:
         return link
 
     def _state(self) -> object:
-        return [_state_of(path) for path in (self.path, self.recommender) if path]
+        return [_file_state(path) for path in (self.path, self.recommender) if path]
 
 
-def _state_of(path: Path) -> object:
+def _file_state(path: Path) -> object:
     """Every file counts, so that a folder that was refused is tried again once it is whole."""
     try:
         folder = path.resolve()
-        stats = {file.name: file.stat() for file in folder.iterdir()}
+        stats = {file.name: file.stat() for file in (folder.iterdir() if folder.is_dir() else [folder])}
     except (OSError, RuntimeError):  # the second is a loop of links
         return None
     return folder, {name: (stat.st_ino, stat.st_size, stat.st_ctime_ns) for name, stat in stats.items()}
 
 
-def _ready(path: Path, model: Path | None, paired: bool) -> Served:
-    """The release and the recommender, with all that their first request would otherwise wait for."""
+def _ready(path: Path, model: Path | None, paired: bool, before: "Recommender | None" = None) -> Served:
+    """The release and the recommender, with all that their first request would otherwise wait for.
+
+    The catalog of the recommender `before` passes on to this one.
+    """
     release, recommender = load(path), None
     if model:
-        from sidmill.commands.recommend import Recommender
+        from sidmill.commands.recommend import Recommender, ready_to_serve
 
         recommender = Recommender.load(model)
         if paired and recommender.release != release.name:
@@ -171,15 +219,14 @@ def _ready(path: Path, model: Path | None, paired: bool) -> Served:
                 f"{model} is a recommender of release {recommender.release}, but {path} is release {release.name}. "
                 "Both are taken up once they agree."
             )
-        recommender = recommender.on(release)
-        recommender.recommend([table_of(release, "ids")["key"][:1]])
+        recommender = ready_to_serve(recommender.on(release), before)
     finder = Finder(release)
     finder.warm()
-    prefixes = [[level["values"][0] for level in release.manifest.get("prefixes", ())]]
-    finder.encode(None, [tokenizer_of(release).centre.tolist()], prefixes)
+    prefixes = [[level["values"][0] for level in release.manifest["prefixes"]]]
+    finder.encode(None, [release.tokenizer.centre.tolist()], prefixes)
     if release.manifest["encoder"] and release.manifest["encoder"]["revision"]:  # images alone need no text encoder
         try:
             finder.encode(["ready"], None, prefixes)
         except SidmillError as error:
             log.warning(f"{error} Until then, release {release.name} answers all but texts.")
-    return Served(finder, recommender)
+    return Served(finder, recommender, min(file.stat().st_mtime for file in (model or path).iterdir()))

@@ -1,18 +1,21 @@
-"""What every request passes through: the host and token checks, the limits on its body, and Prometheus's counters."""
+"""What every request passes through: the host and token checks, the limits on its work, and its count and log."""
 
 import asyncio
 import hmac
+import logging
 import time
+import uuid
 from collections.abc import Collection, Mapping
 from contextlib import nullcontext
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sidmill.evaluate.summary import printable
-from sidmill.serving.following import Follower, Served
+from sidmill.serving.following import Served
+from sidmill.serving.logs import request_log
+from sidmill.serving.metrics import Metrics
 
 MAX_BODY_BYTES = 8 * 2**20
 MAX_BATCH = 256
@@ -20,32 +23,16 @@ MAX_BATCH = 256
 MAX_CONTAINERS = 100_000  # lists, objects and their keys
 MAX_VALUES = 2**20  # or a full batch of vectors, if that is more
 LARGE_BODY_BYTES = 2**18  # such requests take turns, so that they cannot hold up all the others
+# A small body can ask for much work, so few are answered at once. The rest wait as bytes, unparsed.
+BODIES_AT_ONCE = 4
 MAX_WAITING_BYTES = 32 * MAX_BODY_BYTES
-OPEN_PATHS = ("/", "/health", "/openapi.json")  # these need no token
+BYTES_PER_REQUEST = 2**18  # what each counts for beside its body, which limits how many wait
+OPEN_PATHS = ("/", "/health", "/ready", "/openapi.json")  # these need no token
+MAX_ID_BYTES = 200
 
 
 def failure(served: Served, status: int, message: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
     return JSONResponse({"release": served.finder.release.name, "error": printable(message)}, status, headers)
-
-
-class Metrics:
-    def __init__(self, follower: Follower) -> None:
-        self.follower, self.registry = follower, (registry := CollectorRegistry())
-        ProcessCollector(registry=registry)
-        buckets = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 2.5, 10]
-        self.requests = Counter("sidmill_requests", "Requests answered", ["route", "status"], registry=registry)
-        self.seconds = Histogram(
-            "sidmill_request_seconds", "Time to answer", ["route"], registry=registry, buckets=buckets
-        )
-        self.items = Gauge("sidmill_items", "Items being served", ["release", "recommender"], registry=registry)
-        self.refused = Gauge("sidmill_refused", "1 while the newest release cannot be taken up", registry=registry)
-
-    def text(self) -> bytes:
-        release, recommender = (served := self.follower.served).finder.release, served.recommender
-        self.items.clear()
-        self.items.labels(release.name, recommender.name if recommender else "").set(len(release))
-        self.refused.set(self.follower.refused is not None)
-        return generate_latest(self.registry)
 
 
 class Middleware:
@@ -53,12 +40,14 @@ class Middleware:
 
     def __init__(self, app: ASGIApp, metrics: Metrics, hosts: Collection[str] | None, token: str | None) -> None:
         self.app, self.metrics, self.hosts, self.token = app, metrics, hosts, token
-        self.turn, self.waiting_bytes = asyncio.Lock(), 0
+        self.turn, self.workers, self.waiting_bytes = asyncio.Lock(), asyncio.Semaphore(BODIES_AT_ONCE), 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
         served = scope["sidmill"] = self.metrics.follower.served
+        given = dict(scope["headers"]).get(b"x-request-id", b"")[:MAX_ID_BYTES].strip()
+        request_id = scope["request_id"] = given.decode("latin-1") or uuid.uuid4().hex
         start = time.perf_counter()
 
         async def send_named(message: Message) -> None:
@@ -66,16 +55,22 @@ class Middleware:
                 name = served.finder.release.name.encode()
                 message["headers"] = [*message["headers"], (b"sidmill-release", name)]
                 message["headers"].append((b"x-content-type-options", b"nosniff"))
+                message["headers"].append((b"x-request-id", request_id.encode("latin-1")))
                 route = getattr(scope.get("route"), "path", "other")  # never the caller's own path
-                self.metrics.requests.labels(route, message["status"]).inc()
-                self.metrics.seconds.labels(route).observe(time.perf_counter() - start)
+                status, seconds = message["status"], time.perf_counter() - start
+                self.metrics.requests.labels(route, status).inc()
+                self.metrics.seconds.labels(route).observe(seconds)
+                if request_log.isEnabledFor(logging.INFO):
+                    facts = {"request": request_id, "route": route, "status": status, "seconds": round(seconds, 6)}
+                    request_log.info("answered", extra=facts | {"release": served.finder.release.name})
             await send(message)
 
         try:
             self._check(scope)
-            if body := await _body(receive) if scope["method"] == "POST" else b"":
-                _check_counts(body, served.finder.release.manifest["dimensions"])
-            await self._answer(scope, body, send_named)
+            if scope["method"] == "POST":
+                await self._post(scope, receive, send_named)
+            else:
+                await self.app(scope, _giving(b""), send_named)
         except HTTPException as refusal:
             await failure(served, refusal.status_code, refusal.detail, refusal.headers)(scope, receive, send_named)
         return None
@@ -93,32 +88,45 @@ class Middleware:
                 raise HTTPException(401, advice, {"www-authenticate": "Bearer"})
         _check_size(int(headers.get(b"content-length", 0)))
 
-    async def _answer(self, scope: Scope, body: bytes, send: Send) -> None:
-        async def receive() -> Message:
-            return {"type": "http.request", "body": body}
-
-        size = len(body) * (len(body) > LARGE_BODY_BYTES)
-        if self.waiting_bytes + size > MAX_WAITING_BYTES:
-            raise HTTPException(503, "Too many large requests are waiting. Try again.", {"retry-after": "5"})
-        self.waiting_bytes += size
+    async def _post(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Read the body, which counts as waiting from its first byte, and answer it."""
+        body, more = bytearray(), True
+        self.waiting_bytes += BYTES_PER_REQUEST
         try:
-            async with self.turn if size else nullcontext():
-                await self.app(scope, receive, send)
+            while more:
+                message = await receive()
+                part, more = message.get("body", b""), message.get("more_body", False)
+                body += part
+                self.waiting_bytes += len(part)
+                _check_size(len(body))  # it need not have declared its length
+                if self.waiting_bytes > MAX_WAITING_BYTES:
+                    raise HTTPException(503, "Too many requests are waiting. Try again.", {"retry-after": "5"})
+            _check_counts(body, scope["sidmill"].finder.release.manifest["dimensions"])
+            await self._answer(scope, body, send)
         finally:
-            self.waiting_bytes -= size
+            self.waiting_bytes -= BYTES_PER_REQUEST + len(body)
+
+    async def _answer(self, scope: Scope, body: bytearray, send: Send) -> None:
+        """The reply is sent after its turn, so that a client who reads slowly holds up nobody."""
+        reply: asyncio.Queue[Message] = asyncio.Queue()
+        try:
+            async with self.turn if len(body) > LARGE_BODY_BYTES else nullcontext(), self.workers:
+                await self.app(scope, _giving(bytes(body)), reply.put)
+        finally:
+            while not reply.empty():
+                await send(reply.get_nowait())
 
 
-async def _body(receive: Receive) -> bytes:
-    body, more = bytearray(), True
-    while more:
-        message = await receive()
-        body += message.get("body", b"")
-        more = message.get("more_body", False)
-        _check_size(len(body))  # it need not have declared its length
-    return bytes(body)
+def _giving(body: bytes) -> Receive:
+    async def receive() -> Message:
+        return {"type": "http.request", "body": body}
+
+    return receive
 
 
-def _check_counts(body: bytes, dimensions: int) -> None:
+def _check_counts(body: bytearray, dimensions: int) -> None:
+    if len(body) <= MAX_CONTAINERS:  # too short to be over either limit
+        return
     for count, limit, what in [
         (sum(map(body.count, [b"[", b"{", b'":', b'" :'])), MAX_CONTAINERS, "lists, objects and keys"),
         (body.count(b","), max(MAX_VALUES, MAX_BATCH * (dimensions + 1)), "values"),

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from sidmill.engine import Headline, Recipe, RunParams
+from sidmill.engine.classes import replace_modules
 from sidmill.engine.rng import Stream, preserved, reseed
 from sidmill.engine.run import Record
 from sidmill.evaluate.baselines import baselines
@@ -19,6 +20,7 @@ from sidmill.evaluate.report import with_report
 from sidmill.hardware import local_device
 from sidmill.recipes.built_in import BuiltIn, Tensors, build
 from sidmill.release.release import Release
+from sidmill.release.scratch import codes_before_last_orders
 from sidmill.stages.prepare import Prepared
 from sidmill.storage import atomic
 
@@ -28,7 +30,8 @@ EXAMPLE = "input.json"  # among the samples: a request as `mlflow models serve` 
 def evaluate(params: RunParams, prepared: Prepared, release: Release, history: Sequence[Record] = ()) -> Release:
     """The release, with the figures that judge any tokenizer and with its report."""
     judged = np.asarray(prepared.content), release.ids, prepared.interactions
-    metrics = release.metrics | score(*judged, local_device(params)) | {"baselines": baselines(*judged)}
+    unseen = None if prepared.interactions is None else codes_before_last_orders(release, prepared.interactions)
+    metrics = release.metrics | score(*judged, local_device(params), unseen) | {"baselines": baselines(*judged, unseen)}
     if prepared.interactions is not None:
         metrics["interactions"] = len(prepared.interactions)
     return with_report(release, metrics, prepared.vectors, history, prepared.source)
@@ -42,6 +45,7 @@ def evaluate_recipe(
     with preserved():
         reseed(params.seed, Stream.BUILD, 0, device.type)
         recipe = build(kind, prepared)(params)
+        replace_modules(recipe, params.train.module_class)
         recipe.load_state_dict(weights)
         reseed(params.seed, Stream.EVALUATE, 0, device.type)
         with torch.no_grad():

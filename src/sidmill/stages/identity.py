@@ -1,92 +1,71 @@
-"""What makes two runs, or two releases, the same: the hashes of their inputs and code, and their params."""
+"""What makes two runs, or two releases, the same: the hashes of their inputs, and their params."""
 
 import hashlib
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import polars as pl
 
+from sidmill.addresses import redacted_values
+from sidmill.catalog.log import Log
 from sidmill.errors import InputError
+from sidmill.migrate import release as migrate
+from sidmill.migrate.titles import CUT_AT
 from sidmill.params import Params
-from sidmill.release.lineage import PREFIX
-from sidmill.release.release import Release, table_of
-from sidmill.storage import file_hash, fingerprint
+from sidmill.release.lineage import PREFIX, retitled
+from sidmill.release.release import Release
+from sidmill.storage import array_hash, file_hash, fingerprint
 
-PACKAGE = Path(__file__).parents[1]
-# Besides its own folder, all the code that a built-in model's weights can follow from.
-SHARED_CODE = ("catalog/*.py", "engine/**/*.py", "hardware.py", "ids/*.py", "quantize/*.py", "recipes/*.py")
 # The params that can change a release, which its manifest records, and those of them that made its tokenizer.
 RECORDED = ("seed", "preset", "data", "encoder", "prepare", "model", "train", "release")
 TRAINING = ("seed", "preset", "model", "train")
 
 
-def input_hashes(items: pl.DataFrame, interactions: pl.DataFrame | None = None) -> dict[str, str]:
+def input_hashes(items: pl.DataFrame, interactions: Log | None = None) -> dict[str, str]:
     """Of all that is read of the user's files, whatever their format. Releases store these, so none may change."""
-    tables = {"catalog": items.select("key", "content"), "texts": items.select("title", "text_hash")}
+    texts = items.select(pl.col("title").str.head(CUT_AT), "text_hash")  # `changed_since` compares the titles' ends
+    tables = {"catalog": items.select("key", "content"), "texts": texts}
     if prefixes := [column for column in items if column.name.startswith(PREFIX)]:
         tables["prefixes"] = pl.DataFrame(prefixes)
     hashes = {name: hashlib.sha256(table.write_csv().encode()).hexdigest() for name, table in tables.items()}
-    if interactions is not None:
-        hashes["interactions"] = array_hash(interactions["user"].to_numpy(), interactions["item"].to_numpy())
-        hashes["times"] = array_hash(interactions["time"].fill_null(0).to_numpy())
-        if "weight" in interactions.columns:
-            hashes["interactions"] = fingerprint(
-                [hashes["interactions"], array_hash(interactions["weight"].to_numpy())]
-            )
-    return hashes
+    return hashes if interactions is None else hashes | log_hashes(interactions)
+
+
+def log_hashes(interactions: Log) -> dict[str, str]:
+    """If each order has one line, the users count in the file's order, as in the hashes of the first releases."""
+    events, orders = interactions.events, [interactions.order]
+    if interactions.order_starts.all():
+        numbers = interactions.users["first_row"].rank("ordinal") - 1
+        events, orders = events.with_columns(user=numbers.gather(events["user"])).sort("user", maintain_order=True), []
+    found = array_hash(events["user"].to_numpy(), events["item"].to_numpy(), *orders)
+    if "weight" in events.columns:
+        found = fingerprint([found, array_hash(events["weight"].to_numpy())])
+    return {"interactions": found, "times": array_hash(events["time"].fill_null(0).to_numpy())}
 
 
 def changed_inputs(before: Mapping[str, str], now: Mapping[str, str]) -> set[str]:
-    """The names of the hashes that differ. The first releases have no "texts" or "times", which then cannot."""
-    unknown = set() if "texts" in before else {"texts", "times"}
-    return {name for name in {*before, *now} - unknown if before.get(name) != now.get(name)}
+    """The names of the hashes that differ."""
+    before = migrate.input_hashes(before, now)
+    return {name for name in {*before, *now} if before.get(name) != now.get(name)}
 
 
 def changed_since(release: Release, items: pl.DataFrame, inputs: Mapping[str, str]) -> set[str]:
-    """`changed_inputs` for a release, which can make up for hashes that it lacks."""
-    stored = release.manifest
-    changed = changed_inputs(stored["inputs"], inputs)
-    if "texts" not in stored["inputs"]:
-        changed |= set() if table_of(release, "items")["title"].equals(items["title"]) else {"texts"}
-        changed |= {"times"} & inputs.keys() if stored["params"]["prepare"]["split"] == "time" else set()
-    return changed
+    """The names of the inputs that are not those that `release` was made from."""
+    changed = changed_inputs(release.manifest["inputs"], inputs) | migrate.unhashed_changes(release.manifest, inputs)
+    before, now = release.table("items")["title"], items["title"]
+    same_titles = before.is_null().equals(now.is_null()) and not retitled(before, now).any()
+    return changed if same_titles else changed | {"texts"}
 
 
 def recorded(params: Params) -> dict[str, Any]:
-    return params.model_dump(mode="json", include=set(RECORDED))
+    return redacted_values(params.model_dump(mode="json", include=set(RECORDED)))
 
 
 def has_params(release: Release, params: Params) -> bool:
-    """A param that did not exist when the release was made counts as its default, and so does an earlier default."""
-    then, now = recorded(Params.parse(release.manifest["params"], f"release {release.name}")), recorded(params)
-    for values in (then, now):
-        values["train"]["batch_size"] = values["train"]["batch_size"] or 1024
-    return then == now
-
-
-def code_files(recipe: type) -> set[Path]:
-    """For a user's recipe, only their own files, so that its runs resume after an upgrade of sidmill."""
-    modules = [sys.modules[base.__module__] for base in recipe.__mro__]
-    modules = modules[: modules.index(sys.modules["sidmill.engine.recipe"])]
-    files = {Path(file) for module in modules if (file := getattr(module, "__file__", None))}
-    if own := [file for file in files if file.is_relative_to(PACKAGE)]:
-        files |= {each for file in own for each in file.parent.glob("*.py")}
-        files |= {each for pattern in SHARED_CODE for each in PACKAGE.glob(pattern)}
-    return files
-
-
-def code_hash(recipe: type) -> str:
-    return fingerprint(sorted(map(file_hash, code_files(recipe))))
-
-
-def array_hash(*arrays: np.ndarray) -> str:
-    digest = hashlib.sha256()
-    for array in arrays:
-        digest.update(np.ascontiguousarray(array).data)
-    return digest.hexdigest()
+    """A param that the manifest lacks counts as its default."""
+    stored = Params.parse(release.manifest["params"], f"release {release.name}")
+    return migrate.comparable(recorded(stored)) == migrate.comparable(recorded(params))
 
 
 def path_hash(path: Path) -> str:

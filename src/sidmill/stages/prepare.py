@@ -1,7 +1,7 @@
 """Prepare: from the user's files to items, vectors and a held-out split."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,22 +9,28 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from sidmill.catalog.embed import embed, encoder_revision
 from sidmill.catalog.hashes import shuffled, strong_hashes, text_hashes, vector_hashes
-from sidmill.catalog.images import image_revision
 from sidmill.catalog.interactions import read_interactions
-from sidmill.catalog.items import Catalog, Reading, read_catalog
-from sidmill.catalog.limits import MAX_VALUE
-from sidmill.catalog.sources import fuse, weights_of
-from sidmill.catalog.split import TRAIN, roles
+from sidmill.catalog.items import Catalog, ReadOptions, read_catalog
+from sidmill.catalog.log import Log
+from sidmill.catalog.log_items import FROM_LOG, is_same_input, read_log_items
+from sidmill.catalog.rules import CURRENT, Rules, stored_rules
+from sidmill.catalog.split import learnable, newest
+from sidmill.embed.fusion import fuse, source_weights
+from sidmill.embed.images import image_revision
+from sidmill.embed.texts import embed, encoder_revision
 from sidmill.errors import InputError
+from sidmill.migrate import release as migrate
 from sidmill.params import Params
-from sidmill.params.data import INPUT_VERSION, EncoderParams
+from sidmill.params.data import EncoderParams
+from sidmill.release.encoding import read_options
 from sidmill.release.files import Origin
+from sidmill.release.keys import stored_keys
 from sidmill.release.lineage import PREFIX
 from sidmill.release.release import Release
 from sidmill.stages.identity import input_hashes, recorded
 from sidmill.storage import atomic, read_json, user_cache, write_json
+from sidmill.tables.limits import MAX_VALUE
 
 log = logging.getLogger("sidmill")
 
@@ -36,18 +42,20 @@ MOST_HELD_OUT = 20_000
 class Prepared:
     """A catalog, ready to train on. Everything is in the order of the user's file."""
 
-    items: pl.DataFrame  # those of `item_table`, with `uses`: their training interactions
+    items: pl.DataFrame  # those of `item_table`
+    counts: np.ndarray  # of each item's training interactions
     vectors: np.ndarray  # what the IDs are made from: the content, blended with behaviour if there are interactions
     content: np.ndarray  # what they are judged on; the same array if nothing was blended
     order: np.ndarray  # the rows, shuffled by a seeded hash of their keys; the held-out ones come last
-    interactions: pl.DataFrame | None
+    interactions: Log | None
     source: str  # what to call the catalog in a message
     encoder: dict[str, Any] | None
     positional: bool
     heldout: int
     inputs: dict[str, str]  # hashes
-    input_version: int = 1
-    sources: list[dict[str, Any]] = field(default_factory=list)  # as `fuse` describes them
+    input_version: int
+    sources: list[dict[str, Any]]  # as `fuse` describes them
+    columns: dict[str, list[str]]  # those that were read, by role
 
     @property
     def train_rows(self) -> np.ndarray:
@@ -63,6 +71,9 @@ class Prepared:
         return float(self.vectors[self.order[:20_000]].astype(np.float32).var(0, dtype=np.float64).sum()) or 1.0
 
     def origin(self, params: Params) -> Origin:
+        behaviour, used, split = None, self.interactions, params.prepare.split
+        if used is not None and self.vectors is not self.content:
+            behaviour = {"split": split, "newest": newest(used.filter(learnable(used, split)))}
         return Origin(
             positional=self.positional,
             encoder=self.encoder,
@@ -70,67 +81,77 @@ class Prepared:
             params=recorded(params),
             input_version=self.input_version,
             sources=self.sources,
+            columns=self.columns,
+            log={} if self.interactions is None else self.interactions.reading,
+            behaviour=behaviour,
         )
 
     def save(self, folder: Path) -> None:
         with atomic(folder) as draft:
             draft.mkdir()
-            self.items.with_columns(order=pl.Series(self.order)).write_parquet(draft / "items.parquet")
+            items = self.items.with_columns(uses=pl.Series(self.counts), order=pl.Series(self.order))
+            items.write_parquet(draft / "items.parquet")
             np.save(draft / "vectors.npy", self.vectors)
             if self.content is not self.vectors:
                 np.save(draft / "content.npy", self.content)
             if self.interactions is not None:
-                self.interactions.write_parquet(draft / "interactions.parquet")
-            names = ("source", "encoder", "positional", "heldout", "inputs", "input_version", "sources")
+                self.interactions.save(draft)
+            names = ("source", "encoder", "positional", "heldout", "inputs", "input_version", "sources", "columns")
             facts = {name: getattr(self, name) for name in names}
             write_json(draft / "prepared.json", {"format_version": FORMAT_VERSION, **facts})
 
     @classmethod
     def load(cls, folder: Path) -> "Prepared":
-        facts = read_json(folder / "prepared.json", FORMAT_VERSION)
-        items, used = pl.read_parquet(folder / "items.parquet"), folder / "interactions.parquet"
+        facts = migrate.prepared(read_json(folder / "prepared.json", FORMAT_VERSION))
+        items = pl.read_parquet(folder / "items.parquet")
         vectors = np.load(folder / "vectors.npy", mmap_mode="r")
         content = np.load(folder / "content.npy", mmap_mode="r") if (folder / "content.npy").exists() else vectors
-        interactions = pl.read_parquet(used) if used.exists() else None
-        return cls(items.drop("order"), vectors, content, items["order"].to_numpy(writable=True), interactions, **facts)
+        counts, order = (items[name].to_numpy(writable=True) for name in ("uses", "order"))
+        return cls(items.drop("uses", "order"), counts, vectors, content, order, Log.load(folder), **facts)
 
 
-def read_items(params: Params, parent: Release | None, given: Any = None, keys: Any = None) -> Catalog:
-    """The catalog that `params` name, or the one `given`, read by the rules of the release that it is to follow."""
-    data, kinds = (
-        params.data,
-        {each["name"]: each["kind"] for each in parent.manifest.get("sources", ())} if parent else {},
-    )
-    if data.sources:  # a column's kind is told once, as its values on another day might suggest another
-        known = {
-            name: each.model_copy(update={"kind": each.kind or kinds.get(name)}) for name, each in data.sources.items()
-        }
-        data = data.model_copy(update={"sources": known})
-    return read_catalog(data, given, keys, Reading(params.model.prefix_columns, _version(params, parent) == 1))
+def read_items(
+    params: Params, parent: Release | None, given: Any = None, keys: Any = None, log_table: Any = None
+) -> Catalog:
+    """The catalog that `params` name, or the one `given`, read by the rules of the release that it is to follow.
+
+    If it is the log too, its items are made from that.
+    """
+    keys_before = stored_keys(parent)
+    options = read_options(parent.manifest, keys_before) if parent else ReadOptions(stored_keys=keys_before)
+    options, data = replace(options, prefix_columns=params.model.prefix_columns), params.data
+    same = is_same_input(data.path if given is None else given, data.interactions if log_table is None else log_table)
+    if parent and (same or FROM_LOG in options.columns):
+        stored = parent.table("items").select("title", f"^{PREFIX}.*$").rename(lambda name: name.removeprefix(PREFIX))
+        options = replace(options, stored_items=stored.with_columns(key=parent.table("ids")["key"]))
+    made = read_log_items(data, given, options, same) if keys is None else None
+    return made or read_catalog(data, given, keys, options)
 
 
-def _version(params: Params, parent: Release | None) -> int:
-    return params.encoder.version or (parent.manifest.get("input_version", 1) if parent else INPUT_VERSION)
-
-
-def pinned_encoder(catalog: Catalog, params: EncoderParams, version: int = INPUT_VERSION) -> dict[str, Any] | None:
+def pinned_encoder(catalog: Catalog, params: EncoderParams, rules: Rules) -> dict[str, Any] | None:
     """`params` with the revision of each model that the catalog needs, or None if it needs none."""
     kinds = {source.kind for source in catalog.sources} | ({"text"} if catalog.texts is not None else set())
     pins = {"revision": encoder_revision(params)} if "text" in kinds else {}
     pins |= {"image_revision": image_revision(params)} if "image" in kinds else {}
-    return params.model_dump() | pins | {"version": version} if pins else None
+    return params.model_dump() | pins | {"version": rules.version} if pins else None
 
 
 def prepare(
-    params: Params, catalog: Catalog | None = None, parent: Release | None = None, log_table: Any = None
+    params: Params,
+    catalog: Catalog | None = None,
+    parent: Release | None = None,
+    log_table: Any = None,
+    reading: dict[str, Any] | None = None,
 ) -> Prepared:
     """Read the files that `params` name, or take `catalog` as read, and `log_table` for the interactions.
 
     A `parent` gives only what stays the same from release to release: the rules of reading, and each source's scale.
+    `reading` is how an earlier log was read. A project gives none, as its params file says all.
     """
-    catalog = read_items(params, parent) if catalog is None else catalog
-    interactions, version = read_interactions(params.data, catalog, log_table), _version(params, parent)
-    encoder = pinned_encoder(catalog, params.encoder, version)
+    catalog = read_items(params, parent, log_table=log_table) if catalog is None else catalog
+    interactions = read_interactions(params.data, catalog, log_table, stored=reading)
+    rules = stored_rules(parent.manifest) if parent else CURRENT
+    encoder = pinned_encoder(catalog, params.encoder, rules)
     sources: list[dict[str, Any]] = []
     if catalog.vectors is not None:
         content = catalog.vectors
@@ -139,30 +160,31 @@ def prepare(
     else:
         from sidmill.hardware import local_device
 
-        models, device = params.encoder.model_copy(update={"version": version}), str(local_device(params))
+        cache, device = user_cache("embeddings"), str(local_device(params))
         if catalog.texts is not None:
-            content = embed(catalog.texts, models, user_cache("embeddings"), device)
+            content = embed(catalog.texts, params.encoder, cache, device, rules=rules)
         else:
-            before = parent.manifest.get("sources", []) if parent else []
-            same = weights_of(before) == weights_of(map(vars, catalog.sources))
-            content, sources = fuse(catalog.sources, models, before if same else None, user_cache("embeddings"), device)
+            before = parent.manifest["sources"] if parent else []
+            same = source_weights(before) == source_weights(map(vars, catalog.sources))
+            content, sources = fuse(
+                catalog.sources, params.encoder, before if same else None, cache, device, rules=rules
+            )
 
     items = item_table(catalog)
-    vectors, uses = content, np.zeros(len(catalog), np.int64)
+    vectors, counts = content, np.zeros(len(catalog), np.int64)
     if interactions is not None:
-        training = interactions.filter(roles(interactions, params.prepare.split) == TRAIN)
-        uses = np.bincount(training["item"].to_numpy(), minlength=len(catalog))
+        training = interactions.filter(learnable(interactions, params.prepare.split))
+        counts = np.bincount(training.item, minlength=len(catalog))
         if weight := params.prepare.collaborative_weight:
-            from sidmill.catalog.behaviour import blend
+            from sidmill.embed.behaviour import blend
             from sidmill.hardware import local_device
 
             vectors = blend(content, text_hashes(catalog.keys, params.seed), training, weight, local_device(params))
-            log.info(
-                f"Blended in {len(training):,} interactions, on {np.count_nonzero(uses):,} items. "
-                f"Another {len(interactions) - len(training):,} are held out."
-            )
+            rest = f" Another {held:,} are held out." if (held := len(interactions) - len(training)) else ""
+            log.info(f"Blended in {len(training):,} interactions, on {np.count_nonzero(counts):,} items.{rest}")
     return Prepared(
-        items.with_columns(uses=uses),
+        items,
+        counts,
         vectors,
         content,
         shuffled(catalog.keys, params.seed),
@@ -172,8 +194,9 @@ def prepare(
         positional=catalog.positional,
         heldout=min(int(params.prepare.holdout * len(catalog)), MOST_HELD_OUT),
         inputs=input_hashes(items, interactions),
-        input_version=version,
+        input_version=rules.version,
         sources=sources,
+        columns={role: list(names) for role, names in catalog.columns.items()},
     )
 
 

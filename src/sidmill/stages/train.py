@@ -14,10 +14,10 @@ from safetensors import SafetensorError
 from sidmill import engine
 from sidmill.engine import Recipe, RunParams
 from sidmill.engine.checkpoint import initial_weights_path, read_tensors
+from sidmill.engine.classes import module_classes
+from sidmill.engine.code_hash import code_hash
 from sidmill.engine.tracker import Tracker
 from sidmill.errors import InputError
-from sidmill.ids.stability import move_costs
-from sidmill.ids.unique import check_room
 from sidmill.params import Params
 from sidmill.params.model import (
     WIDEST_DEFAULT_LATENT,
@@ -28,16 +28,19 @@ from sidmill.params.model import (
     default_epochs,
     default_examples,
 )
-from sidmill.quantize.kmeans import EXACT_AXES_UP_TO
-from sidmill.quantize.tokenizer import Tokenizer
 from sidmill.recipes.built_in import build
-from sidmill.recipes.semantic_ids.inherit import Inheritance
-from sidmill.recipes.semantic_ids.network import FREE, tokenizer_from_weights
-from sidmill.recipes.semantic_ids.recipe import Examples, SemanticIds
-from sidmill.release.lineage import Lineage, pinned_mask, prefixes_of
-from sidmill.release.release import tokenizer_of
-from sidmill.stages.identity import array_hash, code_hash, path_hash
+from sidmill.release.lineage import Lineage, check_pinned, item_prefixes, pinned_mask
+from sidmill.search.kmeans import EXACT_AXES_UP_TO
+from sidmill.stages.choice import with_choices
+from sidmill.stages.identity import path_hash
 from sidmill.stages.prepare import Prepared
+from sidmill.storage import array_hash
+from sidmill.tokenizer.frozen import Tokenizer
+from sidmill.tokenizer.inherit import Inheritance
+from sidmill.tokenizer.network import FREE, tokenizer_from_weights
+from sidmill.tokenizer.recipe import Examples, SemanticIds
+from sidmill.tokenizer.stability import move_costs
+from sidmill.tokenizer.unique import check_room
 
 log = logging.getLogger("sidmill")
 
@@ -54,10 +57,14 @@ def train(
     params: Params, prepared: Prepared, work: Path, lineage: Lineage | None = None, trackers: Sequence[Tracker] = ()
 ) -> Trained:
     """Train in `<work>/<fingerprint>/`, or resume there, or only read the result if that run has finished."""
+    asked, params = params.model, with_choices(params, prepared.items, lineage.parent if lineage else None)
+    if not lineage:
+        _say_choices(asked, params.model, len(prepared.items))
     sizes = params.model.codebook_sizes
-    prefixes = prefixes_of(prepared.items, lineage.parent if lineage else None)[0]
+    check_pinned(params.release.pinned, prepared.items["key"], lineage)
+    prefixes = item_prefixes(prepared.items, lineage.parent if lineage else None)[0]
     if lineage:
-        check_room(prefixes[lineage.new | lineage.forced], sizes, lineage.reserved[:, : prefixes.shape[1]])
+        check_room(prefixes[lineage.new | lineage.forced], sizes, lineage.taken[:, : prefixes.shape[1]])
     else:
         check_room(prefixes, sizes, prefixes[:0])
     rows = prepared.train_rows
@@ -94,8 +101,15 @@ def train_recipe(
 ) -> engine.Result:
     """A built-in recipe trains on its `prepared` file. A user's reads its own inputs."""
     data = [path_hash(Path(path)) for path in ([prepared] if prepared else kind.inputs(params))]
-    identity = {"code": code_hash(kind), "data": data}
+    identity = {"code": code_hash(kind, module_classes(params.train.module_class).values()), "data": data}
     return engine.train(build(kind, prepared), params, work, identity=identity, trackers=trackers)
+
+
+def _say_choices(asked: ModelParams, chosen: ModelParams, items: int) -> None:
+    if chosen.kind != asked.kind:
+        log.info(f"For {items:,} items, model.kind is {chosen.kind}, which is faster and about as good at this size.")
+    if chosen.codebook_sizes != asked.codebook_sizes:
+        log.info(f"For {items:,} items, model.codebook_sizes is {list(chosen.codebook_sizes)}, to leave IDs free.")
 
 
 def _resolved(params: Params, examples: Examples, items: int) -> SemanticParams:
@@ -141,12 +155,12 @@ def _continued(model: ModelParams, parent: Tokenizer) -> ModelParams:
 def _inheritance(params: Params, prepared: Prepared, lineage: Lineage, rows: np.ndarray) -> Inheritance:
     pinned = pinned_mask(lineage, prepared.items["key"], params.release.pinned)
     # A returning item must get its own ID again, so it is as good as pinned.
-    costs = move_costs(prepared.items["uses"].to_numpy(), pinned | ~lineage.surviving)[~lineage.new]
+    costs = move_costs(prepared.counts, pinned | ~lineage.surviving)[~lineage.new]
     sizes = params.model.codebook_sizes
     codes = lineage.old[:, -len(sizes) :]  # without the prefix
     old = codes[~lineage.new]
     return Inheritance(
-        tokenizer_of(lineage.parent),
+        lineage.parent.tokenizer,
         np.where(lineage.edited[rows, None], FREE, codes[rows]),
         [np.bincount(column, minlength=size) for column, size in zip(old.T, sizes, strict=True)],
         np.bincount(old[:, 0], costs, sizes[0]),

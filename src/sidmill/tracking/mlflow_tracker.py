@@ -10,7 +10,7 @@ from typing import Any
 from sidmill.engine import checkpoint
 from sidmill.engine.run import Description, Record, Run, Undescribed, is_live, pictures_in
 from sidmill.engine.tracker import Outcome, Tracker
-from sidmill.tracking.store import Point, Store, TrackingError, tolerating_outage
+from sidmill.tracking.store import AccessError, Point, Store, TrackingError, tolerating_outage
 
 log = logging.getLogger("sidmill")
 
@@ -23,7 +23,8 @@ _SECONDS_BETWEEN_RETRIES = 300
 class MlflowTracker(Tracker):
     """Sends params, identity (as tags), curves and pictures to `store`, along with any more `tags`.
 
-    MLflow cannot take a step back, so only what is already in a checkpoint is sent. Its failures never stop training.
+    MLflow cannot take a step back, so only what is already in a checkpoint is sent. If it turns the user away at the
+    start, the run does not begin. No other failure of it stops training.
     """
 
     def __init__(self, store: Store, tags: Mapping[str, Any] | None = None) -> None:
@@ -35,8 +36,9 @@ class MlflowTracker(Tracker):
         self.run_id: str | None = None  # None until MLflow's own view of the run has been read
         self.warned = False
         (self.folder / _UNSENT).touch()
-        self.next_send = 0.0
+        self.next_send, self.started = 0.0, False
         self.commit()
+        self.started = True
 
     def log(self, record: Record) -> None:
         self.points += _points([record], time.time())
@@ -69,7 +71,9 @@ class MlflowTracker(Tracker):
             _upload(self.store, self.run_id, [picture for picture in self.pictures if picture[1] <= self.safe_step])
             self.pictures = [picture for picture in self.pictures if picture[1] > self.safe_step]
             _set_status(self.store, self.run_id, status)
-        except TrackingError as error:
+        except (TrackingError, AccessError) as error:
+            if isinstance(error, AccessError) and not self.started:
+                raise
             if not self.warned:
                 log.warning("%s The metrics are kept with the run, and will be sent later.", error)
             self.run_id, self.warned = None, True  # a request that timed out may still have arrived

@@ -12,18 +12,18 @@ from pathlib import Path
 from typing import Any
 
 from sidmill.errors import InputError
+from sidmill.migrate import models as migrate
 from sidmill.storage import file_hash, fingerprint
-from sidmill.tracking.store import FINGERPRINT, Store, metric_key
+from sidmill.tracking.store import FINGERPRINT, Store, metric_key, transferring
 
 FORMAT_VERSION = 1
 CHAMPION = "champion"
 _CONTENT = "sidmill.content"
 _REPLACES = "sidmill.replaces"  # the number of the version that was champion before, or 0
 
-# A model stores the name of its loader, so none of these names may go. The first models stored a module path.
+# A model stores the name of its loader, so none of these names may go.
 LOADERS = {"tokenizer": ("sidmill.release.release", "load_predictor"), "recipe": ("sidmill.recipes.models", "load")}
 LOADERS |= {"recommender": ("sidmill.project.recommending", "load_predictor")}
-LOADERS |= {"sidmill.pipeline.models:predictor": LOADERS["tokenizer"], "sidmill.recipes.models:load": LOADERS["recipe"]}
 
 # All the code that a model holds. MLflow runs it on loading, in place of unpickling an object.
 _MODEL_CODE = """\
@@ -55,11 +55,12 @@ class Version:
     number: int
     run_id: str | None
     tags: Mapping[str, str]
+    created: float = 0  # in Unix seconds
 
 
 def find_loader(name: str) -> Callable[[Path], Callable[[Any], Any]]:
     """One of `LOADERS`. A model can have nothing else imported."""
-    if name not in LOADERS:
+    if (name := migrate.loader(name)) not in LOADERS:
         raise InputError(f'Model loader "{name}" is not one that this sidmill has. Upgrade sidmill.')
     module, function = LOADERS[name]
     return getattr(import_module(module), function)
@@ -97,7 +98,8 @@ def download(store: Store, version: Version, scratch: Path) -> Path:
 
         scratch.mkdir(parents=True, exist_ok=True)
         source = client.get_model_version_download_uri(version.name, str(version.number))
-        found = Path(download_artifacts(f"{source}/artifacts", dst_path=str(scratch), tracking_uri=store.uri))
+        with transferring():
+            found = Path(download_artifacts(f"{source}/artifacts", dst_path=str(scratch), tracking_uri=store.uri))
         (folder,) = found.iterdir()
         return folder
 
@@ -119,22 +121,38 @@ def register(store: Store, run_id: str, model: Model, label: str) -> Version:
         if _registered(client, store.model) is None:
             client.create_registered_model(store.model)
         logged = client.create_logged_model(experiment, re.sub(r"[^\w-]", "_", label), run_id, dict(model.tags))
-        with tempfile.TemporaryDirectory() as scratch:
+        with tempfile.TemporaryDirectory() as scratch, transferring():
             client.log_model_artifacts(logged.model_id, str(_save(Path(scratch), model, run_id, logged.model_id)))
         client.finalize_logged_model(logged.model_id, "READY")
         client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, model.step)])
         now = int(1000 * time.time())
-        figures = {f"{label}/{metric_key(name)}": float(value) for name, value in model.metrics.items()}
-        client.log_batch(run_id, [Metric(k, v, now, model.step, model_id=logged.model_id) for k, v in figures.items()])
+        run = client.get_run(run_id)
+        datasets = [each.dataset for each in run.inputs.dataset_inputs]
+        # A model's page shows a data set only if one of its metrics names it.
+        figures = [(name, value, next(iter(datasets), None)) for name, value in model.metrics.items()]
+        for each in datasets:
+            if rows := json.loads(each.profile or "{}").get("num_rows"):
+                figures.append((f"rows of {each.name}", rows, each))
+        metrics = [
+            Metric(metric_key(f"{label}/{name}"), float(value), now, model.step, logged.model_id, *_naming(dataset))
+            for name, value, dataset in figures
+        ]
+        client.log_batch(run_id, metrics)
 
         tags = {**model.tags, "step": str(model.step), _CONTENT: content}
-        tags[FINGERPRINT] = client.get_run(run_id).data.tags.get(FINGERPRINT, "")
+        tags[FINGERPRINT] = run.data.tags.get(FINGERPRINT, "")
+        if datasets:
+            tags["datasets"] = ", ".join(f"{each.name} ({each.digest})" for each in datasets)
         made = client.create_model_version(
             store.model, logged.artifact_location, run_id, tags, model_id=logged.model_id
         )
         link = json.dumps([{"name": store.model, "version": int(made.version)}])
         client.set_logged_model_tags(logged.model_id, {"mlflow.modelVersions": link})  # which the UI follows
         return _version(client.get_model_version(store.model, made.version))
+
+
+def _naming(dataset: Any) -> tuple[str, ...]:
+    return (dataset.name, dataset.digest) if dataset else ()
 
 
 def _save(scratch: Path, model: Model, run_id: str, model_id: str) -> Path:
@@ -181,6 +199,20 @@ def aliased_runs(store: Store) -> set[str]:
     return {version.tags[FINGERPRINT] for version in versions if version.tags.get(FINGERPRINT)}
 
 
+def delete_versions(store: Store, unwanted: Callable[[Version], bool], even_aliased: bool = False) -> None:
+    """Delete the `unwanted` versions, with their files. One that has an alias stays, unless `even_aliased`."""
+    with store.open() as client:
+        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+        if (model := _registered(client, store.model)) is None:
+            return
+        spared = set() if even_aliased else set(map(int, model.aliases.values()))
+        for found in client.search_model_versions(f"name = '{store.model}'"):
+            if int(found.version) not in spared and unwanted(_version(found)):
+                get_artifact_repository(found.source).delete_artifacts()
+                client.delete_model_version(store.model, found.version)
+
+
 def _tagged(store: Store, tag: str, value: str) -> list[Version]:
     with store.open() as client:
         found = client.search_model_versions(f"tags.`{tag}` = '{value}'")
@@ -199,4 +231,4 @@ def _registered(client: Any, name: str) -> Any:
 
 
 def _version(found: Any) -> Version:
-    return Version(found.name, int(found.version), found.run_id, dict(found.tags))
+    return Version(found.name, int(found.version), found.run_id, dict(found.tags), found.creation_timestamp / 1000)

@@ -43,10 +43,32 @@ ENVIRONMENT = {
     "MLFLOW_RECORD_ENV_VARS_IN_MODEL_LOGGING": "false",
     "MLFLOW_UV_AUTO_DETECT": "false",
 }
+TRANSFER_SECONDS = 600  # of silence. The server answers an upload only once it has passed the file on to its store.
+
+# Patterns in an error, with what to tell the user. MLflow keeps the HTTP status of some errors in their text alone.
+_REFUSALS = {
+    "Invalid Host header": "the server does not accept this host name (403). Add it to the server's --allowed-hosts.",
+    r"UNAUTHENTICATED|UNAUTHORIZED|Unauthorized|\b401 Client Error": (
+        "the login is missing or wrong (401). Set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, "
+        "or MLFLOW_TRACKING_TOKEN."
+    ),
+    "AccessDenied|InvalidAccessKeyId|SignatureDoesNotMatch|ExpiredToken|Unable to locate credentials": (
+        "its artifact store refused this machine's keys. Check the AWS_* variables or profile."
+    ),
+    r"PERMISSION_DENIED|Forbidden|\b403 Client Error": (
+        'this user lacks a permission for "{name}" (403). The server\'s admin gives it with `make grant TO=user`.'
+    ),
+    "password authentication failed|Access denied for user": "the database refused the login in MLFLOW_TRACKING_URI.",
+    "not in a valid JSON format": "the answer may be a proxy's login page. Check the address and the login.",
+}
 
 
 class TrackingError(SidmillError):
-    """MLflow could not be reached, or refused."""
+    """MLflow could not be reached, or failed. It may work later."""
+
+
+class AccessError(InputError):
+    """MLflow, or what stands in front of it, turned this user away. That is no outage: waiting cannot help."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +104,7 @@ class Store:
 
     @contextmanager
     def open(self) -> Iterator["MlflowClient"]:
-        """MLflow's client, with its failures turned into one-line `TrackingError`s."""
+        """MLflow's client, with its failures turned into one-line `AccessError`s and `TrackingError`s."""
         if find_spec("mlflow") is None:
             raise InputError('MLflow is not installed. Run `pip install "sidmill[pipeline]"`.')
         for name, value in ENVIRONMENT.items():
@@ -95,10 +117,16 @@ class Store:
         except SidmillError:
             raise
         except Exception as error:  # each database and artifact store has errors of its own, even a missing package
-            causes = " ".join(str(error).split())
-            known = re.search(r"Connection refused|timed out|Failed to resolve|database or disk is full", causes)
-            message = f"MLflow at {self.uri}: {known[0] if known else causes[:300].rstrip('.')}."
-            raise TrackingError(re.sub(r"://[^/@\s]+@", "://", message)) from None  # without any password
+            raise self._explained(error) from None
+
+    def _explained(self, error: Exception) -> SidmillError:
+        causes = " ".join(str(error).split())
+        coded = f"{getattr(error, 'error_code', '')} {causes}"
+        refusal = next((advice for pattern, advice in _REFUSALS.items() if re.search(pattern, coded)), None)
+        known = re.search(r"Connection refused|timed out|Failed to resolve|database or disk is full", causes)
+        why = refusal.format(name=self.model) if refusal else f"{known[0] if known else causes[:300].rstrip('.')}."
+        message = re.sub(r"://[^/@\s]+@", "://", f"MLflow at {self.uri}: {why}")  # without any password
+        return AccessError(message) if refusal else TrackingError(message)
 
     @cached_property
     def _client(self) -> "MlflowClient":
@@ -205,7 +233,17 @@ class Store:
     def log_artifact(self, run_id: str, path: Path, folder: str | None = None) -> None:
         """Copy a file, or the content of a folder, into the run's artifacts or a `folder` of them."""
         with self.open() as client:
-            (client.log_artifacts if path.is_dir() else client.log_artifact)(run_id, str(path), folder)
+            client.get_run(run_id)
+            with transferring():
+                (client.log_artifacts if path.is_dir() else client.log_artifact)(run_id, str(path), folder)
+
+    def delete_artifacts(self, fingerprint: str) -> None:
+        """Those of the run with this fingerprint, if there is one. Its params and metrics stay."""
+        if run_id := self.find_run(fingerprint):
+            with self.open() as client:
+                from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+                get_artifact_repository(client.get_run(run_id).info.artifact_uri).delete_artifacts()
 
     def ui_command(self, port: int = 5000) -> tuple[list[str], dict[str, str]]:
         """The command and the whole environment that serve MLflow's UI for this store on loopback."""
@@ -219,8 +257,23 @@ class Store:
 
 
 @contextmanager
+def transferring() -> Iterator[None]:
+    """Give uploads and downloads their time. Ask the server something first, so that one that is down fails fast.
+
+    MLflow has one timeout for all requests to its server, which it reads from the environment at each.
+    """
+    name = "MLFLOW_HTTP_REQUEST_TIMEOUT"
+    usual = os.environ[name]
+    os.environ[name] = os.environ.get("MLFLOW_ARTIFACT_UPLOAD_DOWNLOAD_TIMEOUT", str(max(int(usual), TRANSFER_SECONDS)))
+    try:
+        yield
+    finally:
+        os.environ[name] = usual
+
+
+@contextmanager
 def tolerating_outage(consequence: str) -> Iterator[None]:
-    """Turn a `TrackingError` into a warning that ends with `consequence`."""
+    """Turn a `TrackingError` into a warning that ends with `consequence`. An `AccessError` goes through."""
     try:
         yield
     except TrackingError as error:

@@ -32,7 +32,7 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 def join_torchrun(job: Job, train_locked: Callable[[Job, Callable[[], None]], Result]) -> Result:
     """Be one of torchrun's workers. Rank 0 owns the run, and tells the others whether to train and how it ended."""
-    device = choose_device(job.run.params, int(os.environ["LOCAL_RANK"]))
+    device = choose_device(job.run.params)
     starts_group = not dist.is_initialized()
     if starts_group:
         dist.init_process_group(backend_for(device))

@@ -1,26 +1,16 @@
-// The tree of IDs, and the names of its branches. A catalog's text reaches the page through textContent alone.
+// The tree of IDs, and the names of its branches.
 
-const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const LEVELS = data.codes.length;
 const TOP_LEVELS = Math.max(data.prefixes.length, 1); // those of the prefix columns, or else the first
 const IS_SAMPLE = data.keys.length < data.items;
+const NAMING_CHARACTERS = 120; // of each title: its start says what it is
 const DULL = new Set(
   `about again aka all an and are as at be by da de del der des di do du el en ever for from ii iii in into is it it's iv just
   la le les me my no not of on or out oz that the this to un up vs we what what's with you your`.split(/\s+/),
 );
 
-const token = (level, code) => `<${String.fromCharCode(97 + level)}_${code}>`;
-const spelled = (codes) => codes.map((code, level) => token(level, code)).join("");
-const titleOf = (item) => (data.titles ? data.titles[item] : "");
-const counted = (number) => number.toLocaleString("en-US");
-const plural = (number, one, many = `${one}s`) => `${counted(number)} ${number === 1 ? one : many}`;
-
-function make(tag, className, ...contents) {
-  const element = Object.assign(document.createElement(tag), { className });
-  element.append(...contents);
-  return element;
-}
+const titleOf = (item) => data.titles?.[item] ?? "";
 
 // A node is an item, which is its place in `data`, or a branch, which is a run of items: they come in order of ID.
 const isItem = (node) => typeof node === "number";
@@ -50,6 +40,20 @@ const root = grow();
 const firsts = new Map(root.children.map((branch) => [branch.codes[0], branch]));
 const itemByKey = new Map(data.keys.map((key, item) => [key, item]));
 
+// Items that have left come after those of the tree, with their last ID and title.
+const isGone = (node) => isItem(node) && node >= root.end;
+const codesIn = (id) => id.match(/\d+/g).slice(0, LEVELS).map(Number);
+const changes = data.changes.map(([key, reason, oldId, oldTitle, edited]) => {
+  if (!itemByKey.has(key)) {
+    itemByKey.set(key, data.keys.push(key) - 1);
+    codesIn(oldId).forEach((code, level) => data.codes[level].push(code));
+    data.titles?.push(oldTitle ?? "");
+  }
+  return { item: itemByKey.get(key), reason, oldId, oldTitle, edited };
+});
+const changesOf = Map.groupBy(changes, (change) => change.item);
+const formerOwners = (codes) => changes.filter(({ oldId }) => codes.length === LEVELS && oldId?.startsWith(spelled(codes))).map(({ item }) => item);
+
 // Below the top levels, a branch of one item is shown as that item.
 const shown = (branch) => (LEVELS === 1 || (branch.count === 1 && branch.codes.length > TOP_LEVELS) ? branch.start : branch);
 const childrenOf = (branch) => (branch.children.length ? [...branch.children].sort((a, b) => b.count - a.count).map(shown) : itemsOf(branch));
@@ -64,8 +68,8 @@ function nodeAt(codes) {
 }
 
 const isYear = (word) => /^\d/.test(word);
-const words = data.keys.map((_, item) => {
-  const all = titleOf(item).toLowerCase().match(/\p{L}[\p{L}\p{M}\p{N}']+|\b(?:19|20)\d\d\b/gu) ?? [];
+const words = itemsOf(root).map((item) => {
+  const all = titleOf(item).slice(0, NAMING_CHARACTERS).toLowerCase().match(/\p{L}[\p{L}\p{M}\p{N}']+|\b(?:19|20)\d\d\b/gu) ?? [];
   return [...new Set(all)].filter((word) => !DULL.has(word));
 });
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from sidmill.engine.run import Record
-from sidmill.ids.prefixes import LETTERS
+from sidmill.ids import LETTERS
 
 MOST_BARS = 256
 MOST_POINTS = 200
@@ -119,6 +119,24 @@ def curves(history: Sequence[Record], released: int | None = None) -> list[str]:
     return figures
 
 
+def lines(title: str, names: Sequence[str], series: Mapping[str, Sequence[float | None]]) -> str:
+    """A line for each of up to four `series`, over the nights `names`. The marker follows the first."""
+    known = {name: {at: up for at, up in enumerate(values, 1) if up is not None} for name, values in series.items()}
+    known = {name: heights for name, heights in known.items() if heights}
+    x = Axis.over("night", 1, len(names), whole=True, widen=False)
+    y = Axis.over(title, 0, max(max(heights.values()) for heights in known.values()))
+    points, shapes, legend = [], "", ""
+    for at, up in next(iter(known.values())).items():
+        read = ", ".join(f"{name} {heights[at]:.3f}" for name, heights in known.items() if at in heights)
+        points.append((at, up, f"{names[at - 1]}: {read}"))
+    for n, (name, heights) in enumerate(known.items()):
+        line = " ".join(f"{x.place(at)},{y.place(up)}" for at, up in heights.items())
+        shapes = f'<polyline class="line-{n}" points="{line}"/>{shapes}'  # the first lies on top
+        swatch = f'<svg aria-hidden="true"><polyline class="line-{n}" points="0,5 24,5"/></svg>'
+        legend += f"<span>{swatch}{escape(name)}</span>"
+    return _figure(title, x, y, points, len(points) - 1, shapes, legend=f'<div class="legend">{legend}</div>')
+
+
 def settled_at(history: Sequence[Record]) -> int | None:
     """The first step whose model could be released, if an earlier one could not."""
     evaluations = [record for record in history if "eval/loss" in record.metrics]
@@ -134,6 +152,7 @@ def _figure(
     resting: int,
     shapes: str,
     labels: str = "",
+    legend: str = "",
 ) -> str:
     """`shapes` lie in a square of 100, with y upwards. The script moves the marker among `points`, from `resting`."""
     marks = [(x.place(across), round(100 - y.place(up), 2), words) for across, up, words in points]
@@ -150,5 +169,5 @@ def _figure(
         f'<svg aria-hidden="true"><svg viewBox="0 -100 100 100" preserveAspectRatio="none"><g transform="scale(1 -1)">'
         f'<path class="ticks" d="{grid}"/>{shapes}</g></svg>{"".join(axes)}{labels}'
         f'<circle class="marker" cx="{left}%" cy="{top}%" r="4"/></svg></div>'
-        f'<span class="x-label">{x.label}</span></figure>'
+        f'<span class="x-label">{x.label}</span>{legend}</figure>'
     )

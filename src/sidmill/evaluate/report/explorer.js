@@ -1,4 +1,4 @@
-// The search results, the tree and the chosen node. The address holds the view: #q=toy+story&item=1, or #id=70-161.
+// The search results, the tree and the chosen node.
 
 const [search, summary, results, tree, card] = ["search", "found", "results", "tree", "chosen"].map(byId);
 const ROWS_AT_ONCE = 300;
@@ -6,9 +6,13 @@ let view = {}; // q, and item (a key) or id
 let found = null; // what `find` gave for view.q
 let chosen; // the node that the view names
 
-// An ID breaks between its tokens, never within one.
-const idElement = (codes, from = 0) => make("code", "", ...codes.slice(from).flatMap((code, n) => [token(from + n, code), make("wbr", "")]));
-const text = (className, content) => Object.assign(make("span", className, content), { dir: "auto" });
+// What happened to an item, in sentences. One that is gone shows its last ID and title already.
+function told({ item, reason, oldId, oldTitle }) {
+  const id = oldId && oldId !== spelled(codesOf(item)) ? [" Its ID was ", make("code", "", oldId), "."] : [];
+  const title = oldTitle && !isGone(item) ? [" Its title was “", make("bdi", "", oldTitle), "”."] : [];
+  return make("span", "past", data.reasons[reason], ...id, ...title);
+}
+const pastOf = (node) => changesOf.get(node)?.map(told) ?? [];
 
 // Away from the tree, a named branch needs the names of those above it.
 const pathName = (branch) =>
@@ -19,7 +23,8 @@ function rowOf(node, level) {
   const row = Object.assign(make("div", isItem(node) ? "row item" : "row branch"), { node });
   if (isItem(node)) {
     const key = make("span", "key", level === 0 && node === found.keyed ? "exact key " : "key ", make("bdi", "", data.keys[node]));
-    row.append(text("title", titleOf(node)), make("span", "facts", idElement(codesOf(node)), " ", key));
+    row.append(text("title", titleOf(node)), make("span", "facts", idElement(codesOf(node)), " ", key), ...(level ? [] : pastOf(node)));
+    row.classList.toggle("gone", isGone(node));
   } else {
     const { parts, example } = naming(node);
     const [dot, here] = [make("i", ""), node.end - node.start];
@@ -87,16 +92,18 @@ function showCard() {
   byId("chosen-name").replaceChildren(text("title", name), " ", make("span", "faint", facts));
   byId("chosen-id").replaceChildren(idElement(codesOf(chosen)));
   const above = codesOf(chosen).slice(0, -1).slice(0, TOP_LEVELS);
-  byId("chosen-in").replaceChildren();
-  if (above.length) {
-    const link = make("a", "", idElement(above), " ", text("", pathName(nodeAt(above))));
-    byId("chosen-in").append("in ", Object.assign(link, { href: addressOf({ q: view.q, id: above.join("-") }) }));
+  byId("chosen-past").replaceChildren(...pastOf(chosen));
+  card.classList.toggle("gone", isGone(chosen));
+  byId("chosen-in").hidden = !above.length || isGone(chosen);
+  if (!byId("chosen-in").hidden) {
+    byId("chosen-branch").replaceChildren(idElement(above), " ", text("", pathName(nodeAt(above))));
+    byId("chosen-branch").href = addressOf({ q: view.q, id: above.join("-") });
   }
   byId("copy").textContent = isItem(chosen) ? "Copy ID" : "Copy prefix";
 }
 
-// Show a view. The tree keeps its open branches, and with `stayPut` its current row keeps its place on the screen.
-function show(next, stayPut = false) {
+// Show a view. The tree keeps its open branches, and a row of it that was `pressed` opens or closes where it is.
+function show(next, pressed) {
   if (next.q !== view.q) {
     search.value = next.q ?? "";
     found = search.value.trim() ? find(search.value) : null;
@@ -107,7 +114,7 @@ function show(next, stayPut = false) {
   view = next;
   const top = tree.getBoundingClientRect().top;
   const codes = parseId(view.id ?? "");
-  chosen = codes ? nodeAt(codes) : itemByKey.get(view.item);
+  chosen = codes ? (nodeAt(codes) ?? formerOwners(codes)[0]) : itemByKey.get(view.item);
   const hadFocus = [results, tree, card, byId("back")].some((part) => part.contains(document.activeElement));
   const isListing = found !== null && chosen === undefined;
   [results.hidden, tree.hidden] = [!isListing || !results.firstChild, isListing];
@@ -115,11 +122,15 @@ function show(next, stayPut = false) {
   summary.textContent = found?.summary ?? "";
   showCard();
   for (const row of tree.querySelectorAll('[aria-selected="true"]')) row.ariaSelected = "false";
-  if (chosen !== undefined) {
-    const row = stayPut ? currentRow() : reveal(chosen);
+  if (isGone(chosen)) {
+    byId("panel").scrollIntoView({ block: "nearest" });
+    card.focus({ preventScroll: true });
+  } else if (chosen !== undefined) {
+    const row = pressed ?? reveal(chosen);
     row.ariaSelected = "true";
     makeCurrent(row);
-    if (stayPut) {
+    if (pressed) {
+      if (row.ariaExpanded) (row.ariaExpanded === "true" ? collapse : expand)(row);
       tree.scrollTop += tree.getBoundingClientRect().top - top; // the card above may have grown
       row.scrollIntoView({ block: "nearest" });
     } else {
@@ -131,23 +142,9 @@ function show(next, stayPut = false) {
   drawMap();
 }
 
-const viewAt = (address) => Object.fromEntries(new URLSearchParams(new URL(address).hash.slice(1)));
-
-function addressOf(next) {
-  const hash = new URLSearchParams(Object.entries(next).filter(([, value]) => value));
-  return Object.assign(new URL(location.href), { hash }).href;
-}
-
-// A step that only refines the view, such as one more letter, takes the place of the last in the browser's history.
-function go(next, refines, stayPut) {
-  const address = addressOf(next);
-  show(viewAt(address), stayPut);
-  if (address !== location.href) history[refines ? "replaceState" : "pushState"](null, "", address);
-}
-
-function choose(node, inTree = false) {
+function choose(node, pressed) {
   const name = isItem(node) ? { item: data.keys[node] } : { id: node.codes.join("-") };
-  go({ q: view.q, ...name }, inTree && chosen !== undefined, inTree);
+  go({ q: view.q, ...name }, { pressed });
 }
 
 function activate(row) {
@@ -157,8 +154,7 @@ function activate(row) {
     return rows[0].focus();
   }
   makeCurrent(row);
-  if (row.ariaExpanded) (row.ariaExpanded === "true" ? collapse : expand)(row);
-  choose(row.node, row.level > 0);
+  choose(row.node, row.level ? row : undefined);
 }
 
 function parentRow(row) {
@@ -188,7 +184,6 @@ for (const list of [results, tree]) {
   });
 }
 
-search.addEventListener("input", () => go({ q: search.value }, view.q !== undefined && chosen === undefined));
 search.addEventListener("keydown", (event) => {
   if (event.isComposing || !["Enter", "ArrowDown"].includes(event.key)) return;
   event.preventDefault();
@@ -210,15 +205,5 @@ byId("copy").addEventListener("click", async ({ target }) => {
   target.textContent = isCopied ? "Copied" : "Selected";
 });
 
-// The tables' links lead here, even when the address is theirs already.
-document.addEventListener("click", (event) => event.target.closest("a")?.hash === location.hash && showAddress());
-const showAddress = () => show(viewAt(location.href));
-window.addEventListener("popstate", showAddress);
-for (const link of document.querySelectorAll("#routes a")) {
-  const node = nodeAt(parseId(viewAt(link.href).id));
-  if (node === undefined) link.replaceWith(...link.childNodes); // it is empty now, or not in the sample
-  else if (!isItem(node)) link.append(" ", text("", pathName(node)));
-}
 tree.append(...rowsOf(childrenOf(root), 1));
 makeCurrent(tree.firstChild);
-showAddress();

@@ -43,7 +43,7 @@ function drawMap() {
     const matches = found?.items.has(item);
     disc(points[0][n], points[1][n], matches ? dot + 1.5 : dot, colour(data.codes[0][item], !found || matches ? 0.9 : 0.15));
   });
-  const ringed = [chosen === undefined ? null : islands.get(codesOf(chosen)[0]), cursor].filter(Boolean);
+  const ringed = [chosen === undefined || isGone(chosen) ? null : islands.get(codesOf(chosen)[0]), cursor].filter(Boolean);
   drawLabels(pen, scale, style, ringed);
   Object.assign(pen, { strokeStyle: style.color, lineWidth: 2 });
   for (const { x, y, radius } of ringed) {

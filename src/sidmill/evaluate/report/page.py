@@ -1,28 +1,28 @@
 """The page itself. A user's text enters it in two ways only: escaped, or as JSON for the script."""
 
-import base64
-import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
-from importlib.resources import files
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import polars as pl
 
+from sidmill.addresses import redacted
 from sidmill.engine.run import Record
-from sidmill.evaluate.report import charts, tables
+from sidmill.evaluate.report import charts, markup, tables
+from sidmill.evaluate.report.document import document
 from sidmill.evaluate.report.sample import page_data
 from sidmill.evaluate.summary import FIGURES
 from sidmill.evaluate.verdict import verdict
 from sidmill.release.builder import amended
-from sidmill.release.release import Release, file_of, prefix_levels
+from sidmill.release.changes import changes
+from sidmill.release.release import Release, prefix_levels
 
 REPORT = "report.html"
 WORST_ITEMS = 15
-SCRIPTS = ("branches.js", "search.js", "map.js", "explorer.js", "charts.js")
+SCRIPTS = ("branches.js", "search.js", "map.js", "explorer.js", "steps.js", "changes.js", "charts.js")
 ANNEALING = (
     "They are those of annealing, in which noise spreads the items over the later codes. As the noise fades, codes "
     "settle on tight groups of items, which then share them, so collisions may rise while the error falls."
@@ -61,48 +61,26 @@ def report(
     The same arguments give the same bytes.
     """
     manifest = release.manifest
-    items = pl.read_parquet(file_of(release, "items.parquet"), columns=["title", "error"])
+    items = pl.read_parquet(release.file("items.parquet"), columns=["title", "error"])
     titles, errors = items["title"], items["error"].to_numpy()
-    worst, changed = _largest(errors, WORST_ITEMS), tables.changed_examples(release)
-    data = page_data(release, titles, vectors, np.append(worst, changed.filter(pl.col("row") >= 0)["row"]))
+    worst, changed = _largest(errors, WORST_ITEMS), changes(release)
+    data = page_data(release, titles, vectors, worst, changed)
     sections = [
         _verdict(release, metrics),
         _explorer(data, decoded=vectors is None),
-        _section("Sources", tables.sources(plans)) if (plans := manifest.get("sources")) else "",
-        _section("Code use", _code_use(release, metrics)),
-        _section("Training", _training(release, metrics, history)),
-        _section("Worst-fitted items", tables.worst(release, titles, errors, worst)),
-        _section("Changes", tables.changes(release, titles, changed)),
+        markup.section("Changes", tables.changes(release, changed)),
+        markup.section("Sources", tables.sources(plans)) if (plans := manifest["sources"]) else "",
+        markup.section("Code use", _code_use(release, metrics)),
+        markup.section("Training", _training(release, metrics, history)),
+        markup.section("Worst-fitted items", tables.worst(release, titles, errors, worst)),
     ]
-    name = escape(_data_name(manifest["params"]["data"]["path"], source))
-    style = files(__package__).joinpath("report.css").read_text("utf-8")
-    script = "\n".join(['"use strict";', *(files(__package__).joinpath(name).read_text("utf-8") for name in SCRIPTS)])
-    policy = f"default-src 'none'; style-src {_pinned(style)}; script-src {_pinned(script)}; img-src data:"
+    name = _data_name(manifest["params"]["data"]["path"], source)
     embedded = json.dumps(data, ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c")
-    return f"""<!doctype html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="{policy}">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>{name} · release {escape(release.name)} · sidmill</title>
-<link rel="icon" href="data:,">
-<style>{style}</style>
-</head>
-<body>
-{_header(release, name)}
-<main>
-{"".join(sections)}</main>
-<script type="application/json" id="data">{embedded}</script>
-<script>{script}</script>
-</body>
-</html>
-""".encode()
-
-
-def _pinned(source: str) -> str:
-    """The policy's name for `source`. The browser runs nothing else."""
-    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+    body = (
+        f"{_header(release, escape(name))}\n<main>\n{''.join(sections)}</main>\n"
+        f'<script type="application/json" id="data">{embedded}</script>'
+    )
+    return document(__package__, f"{name} · release {release.name} · sidmill", body, "report.css", SCRIPTS).encode()
 
 
 def _largest(values: np.ndarray, count: int) -> np.ndarray:
@@ -126,7 +104,7 @@ def _header(release: Release, name: str) -> str:
 
 def _data_name(path: str | None, source: str) -> str:
     """A file is named without its folders, or an address's query, which are nothing for the page's readers."""
-    return PurePath((path or "").partition("?")[0]).name or source.capitalize() or "Catalog"
+    return PurePath(redacted(path or "").partition("?")[0]).name or source.capitalize() or "Catalog"
 
 
 def _is_blended(manifest: Mapping[str, Any]) -> bool:
@@ -176,8 +154,9 @@ def _explorer(data: Mapping[str, Any], decoded: bool) -> str:
 autocomplete="off" autocapitalize="off" spellcheck="false">
 <div id="status"><p id="found" role="status"></p><p id="lost" role="status"></p>
 <button id="back" hidden>Back to the results</button></div>
-<div id="chosen" hidden><div id="chosen-name"></div><div id="chosen-id"></div>
-<button id="copy" aria-live="polite">Copy ID</button><div id="chosen-in"></div></div>
+<div id="chosen" tabindex="-1" hidden><div id="chosen-name"></div><div id="chosen-id"></div>
+<button id="copy" aria-live="polite">Copy ID</button><div id="chosen-past"></div>
+<div id="chosen-in">in <a id="chosen-branch"></a></div></div>
 <div id="results" role="listbox" aria-label="Results" tabindex="-1" hidden></div>
 <div id="tree" role="tree" aria-label="ID tree" tabindex="-1"></div></section>
 </div>
@@ -185,7 +164,7 @@ autocomplete="off" autocapitalize="off" spellcheck="false">
 
 
 def _code_use(release: Release, metrics: Mapping[str, Any]) -> str:
-    sizes, prefixes = release.manifest["codebook_sizes"], release.manifest.get("prefixes", [])
+    sizes, prefixes = release.manifest["codebook_sizes"], release.manifest["prefixes"]
     spares = metrics.get("spare_codes", [0] * len(sizes))
     note = "How many items have each code. The dashed line is even use."
     if any(spares):
@@ -194,14 +173,14 @@ def _code_use(release: Release, metrics: Mapping[str, Any]) -> str:
         charts.code_use(np.bincount(release.ids[:, level], minlength=size - spare), level, *prefixes[level : level + 1])
         for level, (size, spare) in enumerate(zip(sizes, spares, strict=True))
     )
-    return f"<p>{note}</p>{_grid(figures)}"
+    return f"<p>{note}</p>{markup.grid(figures)}"
 
 
 def _training(release: Release, metrics: Mapping[str, Any], history: Sequence[Record]) -> str:
     params = release.manifest["params"]
     released = _released(history, params["release"]["select"]) if history else None
     if not (curves := charts.curves(history, released.step if released else None)):
-        return "<p>No training curves were recorded for this release.</p>"
+        return ""
     remarks = []
     if charts.settled_at(history):
         remarks.append(
@@ -209,15 +188,22 @@ def _training(release: Release, metrics: Mapping[str, Any], history: Sequence[Re
             + (ANNEALING if params["model"]["anneal"] else "Not every level is switched on in them.")
         )
     if released:
-        curve, tile = map(charts.percent, (released.metrics["eval/collision_rate"], metrics["raw_collision_rate"]))
-        remarks.append(
-            f"The collision curve reads {curve} at the released step, and the tile {tile}. The curve counts a sample "
-            f"of the training items, and the tile all {len(release):,} items: more items collide more often. The "
-            "error curve is that of the nearest codes, and its tile that of the unique IDs."
-        )
+        remarks.append(_two_rates(released.metrics["eval/collision_rate"], metrics["raw_collision_rate"], len(release)))
+        remarks.append("The error curve is that of the nearest codes, and its tile that of the unique IDs.")
     note = f"The released model is that of step {released.step:,}. " if released else ""
     note += "Point at a curve, or use the arrow keys, to read it. Lower is better in each."
-    return f"<p>{note}</p>{_grid(curves)}" + "".join(f"<p>{remark}</p>" for remark in remarks)
+    return f"<p>{note}</p>{markup.grid(curves)}" + "".join(f"<p>{remark}</p>" for remark in remarks if remark)
+
+
+def _two_rates(curve: float, tile: float, items: int) -> str:
+    """Why the collision curve and its tile differ, if they do."""
+    if charts.percent(curve) == charts.percent(tile):
+        return ""
+    cause = ": more items collide more often" if tile > curve else ""
+    return (
+        f"The collision curve reads {charts.percent(curve)} at the released step, and the tile {charts.percent(tile)}. "
+        f"The curve counts only items that were trained on, and the tile all {items:,} items{cause}."
+    )
 
 
 def _released(history: Sequence[Record], select: str) -> Record | None:
@@ -225,11 +211,3 @@ def _released(history: Sequence[Record], select: str) -> Record | None:
     metric = {"best-loss": "eval/ranked_loss", "best-collision": "eval/ranked_collision_rate"}[select]
     candidates = [record for record in history if metric in record.metrics]
     return min(candidates, key=lambda record: (record.metrics[metric], -record.step), default=None)
-
-
-def _section(title: str, body: str) -> str:
-    return f"<section><h2>{title}</h2>{body}</section>\n"
-
-
-def _grid(figures: Iterable[str]) -> str:
-    return f'<div class="grid">{"".join(figures)}</div>'

@@ -1,6 +1,7 @@
 // The search takes what `sidmill lookup` does, a key or an ID, and also words and "quoted phrases" of a title.
+// The server searches titles by the same rules, in search/words.py.
 
-const folded = (text) => text.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase().replace(/[‘’]/g, "'").replace(/[“”„]/g, '"');
+const folded = (text) => text.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase().replace(/[^\p{L}\p{N}]+/gu, " ").trim();
 let searchable = null;
 
 // The codes of an ID or prefix in any spelling that `parse_id` takes, or null.
@@ -11,25 +12,28 @@ function parseId(text) {
   return tokens.length && tokens.length <= LEVELS && inOrder ? tokens.map((each) => Number(each[2])) : null;
 }
 
-// A number must stand alone, so that 1 does not find 1995. A later token, such as <b_3>, is sought in the IDs.
-function testOf(term) {
-  if (/^\d+$/.test(term)) {
-    const alone = new RegExp(`(?<!\\d)${term}(?!\\d)`);
-    return (item) => alone.test(searchable[item]);
-  }
-  const inId = /^<[a-z]_\d/.test(term);
-  return (item) => searchable[item].includes(term) || (inId && spelled(codesOf(item)).includes(term));
+// `term` with or without a space between any two characters, so that spiderman is spider man. 12 is not 1 2.
+const spaced = (term) => term.replace(/(?<!\d) | (?!\d)/g, "").replace(/(?<=[^\d ])(?=.)|(?<=.)(?=[^\d ])/gu, " ?");
+
+// A number must stand alone, so that 1 does not find 1995. A later token, such as <b_3>, is sought in the IDs too.
+function testOf(typed) {
+  const term = folded(typed);
+  const pattern = new RegExp(/^\d+$/.test(term) ? `(?<!\\d)${term}(?!\\d)` : `${term}|(?:^|\\s)${spaced(term)}`, "u");
+  const inId = /^<[a-z]_\d/.test(typed);
+  return (item) => pattern.test(searchable[item]) || (inId && spelled(codesOf(item)).includes(typed));
 }
 
-// Items whose title or key has every term. Those that have the terms as one phrase come first, and earlier is better.
+// Items whose title or key has every term. First come those that have the whole query as whole words, then those that
+// have it earlier, then shorter ones.
 function titleMatches(query) {
-  searchable ??= data.keys.map((key, item) => folded(`${titleOf(item)}\n${key}`));
-  const text = folded(query).replace(/^'(.+)'$/, '"$1"');
-  const terms = [...text.matchAll(/"([^"]+)"|[^\s"]+/g)].map((match) => match[1] ?? match[0]);
-  const [tests, phrase] = [terms.map(testOf), terms.join(" ")];
-  const found = terms.length ? itemsOf(root).filter((item) => tests.every((test) => test(item))) : [];
-  const places = new Map(found.map((item) => [item, searchable[item].indexOf(phrase) + 1 || Number.MAX_SAFE_INTEGER]));
-  return found.sort((a, b) => places.get(a) - places.get(b) || titleOf(a).length - titleOf(b).length);
+  searchable ??= data.keys.map((key, item) => `${folded(titleOf(item))}\n${folded(key)}`);
+  const terms = (query.replace(/[“”„]/g, '"').replace(/^['‘](.+)['’]$/, '"$1"').match(/"[^"]+"|[^\s"]+/g) ?? []).filter(folded);
+  if (!terms.length) return [];
+  const [tests, phrase] = [terms.map(testOf), `(?:^|\\s)${spaced(terms.map(folded).join(" "))}`];
+  const [start, whole] = [new RegExp(phrase, "u"), new RegExp(`${phrase}(?:\\s|$)`, "u")];
+  const rank = (item) => [isGone(item), !whole.test(searchable[item]), start.exec(searchable[item])?.index ?? Number.MAX_SAFE_INTEGER, searchable[item].length];
+  const ranks = new Map([...searchable.keys()].filter((item) => tests.every((test) => test(item))).map((item) => [item, rank(item)]));
+  return [...ranks.keys()].sort((a, b) => ranks.get(a).map((value, n) => value - ranks.get(b)[n]).find(Boolean) ?? 0);
 }
 
 // The branches below `branch` that a prefix column has given a name with `text` in it.
@@ -39,7 +43,7 @@ function namedBranches(branch, text) {
   return below.flatMap((child) => [...[child].filter(matches), ...namedBranches(child, text)]);
 }
 
-// The nodes that answer `query`: the item with that very key, the ID or prefix, named branches, then titles.
+// The nodes that answer `query`: the item with that very key, the ID or prefix, its former owner, named branches, then titles.
 function find(query) {
   const text = query.trim();
   const unquoted = text.replace(/^["'“‘](.+)["'”’]$/, "$1");
@@ -48,8 +52,9 @@ function find(query) {
   const named = codes ? nodeAt(codes) : undefined;
   const isNumber = /^\d+$/.test(text); // more often a key or a year, so its branch is offered but not listed
   const listed = named === undefined || isNumber ? [] : itemsOf(named);
-  const branches = namedBranches(root, folded(unquoted));
-  const nodes = [...new Set([keyed, named, ...listed, ...branches, ...titleMatches(text)])].filter((node) => node !== undefined);
+  const branches = folded(text) ? namedBranches(root, folded(text)) : [];
+  const former = codes ? formerOwners(codes) : [];
+  const nodes = [...new Set([keyed, named, ...listed, ...former, ...branches, ...titleMatches(text)])].filter((node) => node !== undefined);
   const items = nodes.filter(isItem);
   const others = nodes.length - items.length;
   const counts = [others && plural(others, "branch", "branches"), items.length && plural(items.length, "item")].filter(Boolean);

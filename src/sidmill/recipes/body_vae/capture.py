@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
@@ -100,6 +100,25 @@ def read_capture(path: Path) -> Capture:
         return _capture(arrays, _rig(arrays))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def joined(parts: Mapping[str, Sequence[Path]]) -> tuple[Capture, dict[str, Tensor]]:
+    """One capture of the files that are listed for each part, and its split."""
+    captures = {path: read_capture(path) for paths in parts.values() for path in paths}
+    first, rig = next((path, capture.rig) for path, capture in captures.items())
+    for path, capture in captures.items():
+        if other := [name for name, own in capture.rig.tensors().items() if not own.equal(rig.tensors()[name])]:
+            raise InputError(f'{path}: "{other[0]}" is not that of {first}. All files must hold one body.')
+    columns = zip(*((each.rotations, each.vertices, each.valid) for each in captures.values()), strict=True)
+    roles = [role for role, paths in parts.items() for _ in paths]
+    return Capture(rig, *map(torch.cat, columns)), frames_by_role(
+        roles, [len(each.valid) for each in captures.values()]
+    )
+
+
+def frames_by_role(roles: Sequence[str], lengths: Sequence[int]) -> dict[str, Tensor]:
+    """The split of takes of these lengths, joined end to end."""
+    return {role: torch.from_numpy(np.flatnonzero(np.repeat(roles, lengths) == role)) for role in SPLITS}
 
 
 def write_capture(path: Path, capture: Capture, frames: Tensor) -> None:

@@ -24,13 +24,19 @@ class Basis(nn.Module):
     With it, the networks need no weight per vertex, and do not depend on the unit of length.
     """
 
-    def __init__(self, vertices: int, size: int) -> None:
+    def __init__(self, vertices: int, size: int, joints: int = 0) -> None:
         super().__init__()
         self.mean = nn.Parameter(torch.zeros(3 * vertices), requires_grad=False)
         self.directions = nn.Parameter(torch.zeros(size, 3 * vertices), requires_grad=False)
         self.spreads = nn.Parameter(torch.zeros(size), requires_grad=False)  # of each coordinate
         self.scale = nn.Parameter(torch.ones(()), requires_grad=False)  # a vertex's RMS distance from its mean
         self.root_frame = nn.Parameter(torch.tensor(False), requires_grad=False)  # or the rest frame: see `Skin`
+        self.slopes = nn.Parameter(torch.zeros(9 * joints, 3 * vertices), requires_grad=False)
+
+    def by_pose(self, rotations: Tensor) -> Tensor:
+        """Offsets in the rest frame, linear in the rotations. The components are those of what these leave."""
+        with torch.autocast(rotations.device.type, enabled=False):
+            return (rotations[:, 1:].flatten(1) @ self.slopes).unflatten(1, (3, -1)).mT
 
     def fit(self, offsets: Tensor, root_frame: bool, least_scale: float) -> None:
         self.root_frame.fill_(root_frame)

@@ -5,6 +5,7 @@ The baselines model the unskinned offsets. Their rows are frames, with three col
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,22 +20,25 @@ from sidmill.recipes.pictures import figure, pixels
 PENALTIES = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0)  # of the ridge regression, per training frame
 
 
-Linear = Callable[[Tensor], Tensor]
 Method = Callable[[Tensor, Tensor], Tensor]  # rotations and true vertices → its own vertices
 
 
-def fit_pca(rows: Tensor, count: int) -> Linear:
+def fit_pca(rows: Tensor, count: int) -> Callable[[Tensor], Tensor]:
     """The projection onto the first `count` principal components."""
     mean = rows.mean(0)
     directions = principal_components(rows - mean, count)
     return lambda given: mean + (given - mean) @ directions.T @ directions
 
 
-def _correctives(slopes: Tensor, intercept: Tensor) -> Linear:
-    return lambda rotations: intercept + rotations[:, 1:].flatten(1) @ slopes
+class Correctives(NamedTuple):
+    slopes: Tensor
+    intercept: Tensor
+
+    def __call__(self, rotations: Tensor) -> Tensor:
+        return self.intercept + rotations[:, 1:].flatten(1) @ self.slopes
 
 
-def ridge(rotations: Tensor, rows: Tensor, penalties: tuple[float, ...] = PENALTIES) -> Iterator[Linear]:
+def ridge(rotations: Tensor, rows: Tensor, penalties: tuple[float, ...] = PENALTIES) -> Iterator[Correctives]:
     """For each penalty, offsets linear in the rotations of all joints but the root, like SMPL's pose blend shapes."""
     features = rotations[:, 1:].flatten(1)
     centre, mean = features.mean(0), rows.mean(0)
@@ -42,7 +46,7 @@ def ridge(rotations: Tensor, rows: Tensor, penalties: tuple[float, ...] = PENALT
     gram, moments = features.double().T @ features.double(), (features.T @ (rows - mean)).double()
     for penalty in penalties:
         slopes = torch.linalg.solve(gram + penalty * len(rows) * torch.eye(len(gram)), moments).float()
-        yield _correctives(slopes, mean - centre @ slopes)
+        yield Correctives(slopes, mean - centre @ slopes)
 
 
 def distances(method: Method, capture: Capture, frames: Tensor) -> Tensor:
@@ -79,16 +83,16 @@ def suits_root_frame(capture: Capture, frames: Tensor, latent: int) -> bool:
 def linear_methods(capture: Capture, train: Tensor, validation: Tensor, latent: int) -> dict[str, Method]:
     """The baselines, fitted on `train`. Each regression takes its best penalty on `validation`."""
 
-    def corrected(correctives: Linear | None, rotations: Tensor) -> Skin:
+    def corrected(correctives: Correctives | None, rotations: Tensor) -> Skin:
         skin = capture.rig(rotations)
         if not correctives:
             return skin
         return replace(skin, skinned=skin.posed(correctives(rotations.cpu()).unflatten(1, (3, -1)).mT.to(rotations)))
 
-    def alone(correctives: Linear | None) -> Method:
+    def alone(correctives: Correctives | None) -> Method:
         return lambda rotations, _: corrected(correctives, rotations).skinned
 
-    def with_pca(correctives: Linear | None, root_frame: bool) -> Method:
+    def with_pca(correctives: Correctives | None, root_frame: bool) -> Method:
         def rows(skin: Skin, vertices: Tensor) -> Tensor:
             return skin.offsets(vertices, root_frame).mT.flatten(1).cpu()
 

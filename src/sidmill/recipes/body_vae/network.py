@@ -28,18 +28,21 @@ class Model(nn.Module):
 
     def __init__(self, rig: Rig, params: ModelParams) -> None:
         super().__init__()
-        features = (len(rig.parents) - 1) * params.joint_features
-        self.params, self.rig, self.basis = params, rig, Basis(len(rig.template), params.basis)
+        joints, self.params, self.rig = len(rig.parents) - 1, params, rig
+        self.basis = Basis(len(rig.template), params.basis, joints if params.correctives == "local" else 0)
         self.pose = JointFeatures(rig.parents, params.joint_features)
         self.encoder = ENCODERS[params.encoder](params.basis, params.width, params.latent)
-        self.decoder = DECODERS[params.decoder](params.latent, features, params.width, params.basis)
+        self.decoder = DECODERS[params.decoder](
+            params.latent, joints * params.joint_features, params.width, params.basis
+        )
         self.correctives = LocalCorrectives(rig, params.joint_features) if params.correctives == "local" else None
         self.surface = Surface(rig, params.width) if params.surface == "mlp" else None
 
     def posed(self, rotations: Tensor) -> Posed:
         skin, features = self.rig(rotations), self.pose(rotations)
         if self.correctives:
-            skin = replace(skin, skinned=skin.posed(self.basis.scale * self.correctives(features)))
+            offsets = self.basis.by_pose(rotations) + self.basis.scale * self.correctives(features)
+            skin = replace(skin, skinned=skin.posed(offsets))
         return Posed(skin, features)
 
     def encode(self, posed: Posed, vertices: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,10 +7,10 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt
 from sidmill.params import overlay
 from sidmill.params.run import RunParams, TrainParams
 from sidmill.params.section import Section
+from sidmill.recipes.params import DataFiles
 
 
-class DataParams(Section):
-    path: str | None = None  # an .npz, a .bvh or a folder of .bvh files; a generated body if unset
+class DataParams(DataFiles):
     gap: NonNegativeInt = 10  # frames left unused between segments for training, validation and test
     frames: int = Field(default=6000, ge=20, le=20_000)  # of the generated body
     vertices: int = Field(default=2500, ge=200, le=10_000)  # of the generated body, roughly
@@ -56,8 +56,8 @@ class BodyVaeParams(RunParams):
     )
 
 
-# The original's design, which was the only one of format 1.
-ORIGINAL = {
+# The original's design.
+MLP = {
     "model": {
         "encoder": "mlp",
         "decoder": "mlp",
@@ -65,17 +65,11 @@ ORIGINAL = {
         "surface": "none",
         "frame": "rest",
         "refine": 0,
+        "width": 128,
     },
-    "loss": {"vertex": "squared"},
+    "loss": {"vertex": "squared", "laplacian": 1.0},
+    "train": {"steps": 4000, "batch_size": 32, "lr": 2e-3, "module_lr": {"pose": 5e-3}},
 }
-MLP = overlay(
-    ORIGINAL,
-    {
-        "model": {"width": 128},
-        "loss": {"laplacian": 1.0},
-        "train": {"steps": 4000, "batch_size": 32, "lr": 2e-3, "module_lr": {"pose": 5e-3}},
-    },
-)
 FULL = overlay(
     MLP,
     {

@@ -1,7 +1,7 @@
 """The body model of audio2photoreal (arXiv 2401.01885), for geometry alone."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import ClassVar
@@ -9,7 +9,7 @@ from typing import ClassVar
 import numpy as np
 import torch
 from scipy.spatial.transform import Rotation
-from torch import Tensor
+from torch import Tensor, nn
 
 from sidmill.engine import Headline, Progress, Watch
 from sidmill.recipes.body_vae.capture import (
@@ -18,6 +18,7 @@ from sidmill.recipes.body_vae.capture import (
     Capture,
     Frames,
     chunks,
+    joined,
     read_capture,
     split,
     write_capture,
@@ -27,13 +28,14 @@ from sidmill.recipes.body_vae.evaluation import (
     distances,
     linear_methods,
     on_device,
+    ridge,
     suits_root_frame,
     unskinned,
 )
 from sidmill.recipes.body_vae.generate import generate
 from sidmill.recipes.body_vae.network import Laplacian, Model, kl_from_prior, predict, ramp
 from sidmill.recipes.body_vae.obj import write_obj
-from sidmill.recipes.body_vae.params import FULL, MLP, ORIGINAL, BodyVaeParams
+from sidmill.recipes.body_vae.params import FULL, MLP, BodyVaeParams
 from sidmill.recipes.body_vae.simulate import from_bvh
 from sidmill.recipes.body_vae.skinning import Rig
 from sidmill.recipes.built_in import BuiltIn, Predictor, Tensors, restored
@@ -44,8 +46,6 @@ log = logging.getLogger("sidmill")
 class BodyVae(BuiltIn):
     Params = BodyVaeParams
     presets: ClassVar = {"small": {}, "mlp": MLP, "full": FULL}
-    format_1_params = ORIGINAL
-    later_tensors = ("basis.root_frame",)
     watch: Mapping[str, Watch] = {"best-error": Watch("vertex_error")}
 
     def __init__(self, params: BodyVaeParams, prepared: Tensors) -> None:
@@ -60,15 +60,19 @@ class BodyVae(BuiltIn):
             self.add_module(name, module)
         self.laplacian = Laplacian(rig.faces, len(rig.template))
 
-    @classmethod
-    def format_1_preset(cls, tensors: Collection[str]) -> str | None:
-        return "mlp" if "decoder.deep.0.weight" in tensors and "basis.root_frame" not in tensors else None
+    def set_submodule(self, target: str, module: nn.Module, strict: bool = False) -> None:
+        super().set_submodule(target, module, strict)
+        self.model.set_submodule(target, module)
 
     @classmethod
     def prepare(cls, params: BodyVaeParams) -> Tensors:
-        data, paths = params.data, cls.inputs(params)
+        data = params.data
+        parts = data.files.parts() if data.files else {"": cls.inputs(params)}
+        paths = [path for each in parts.values() for path in each]
         if paths and (paths[0].is_dir() or paths[0].suffix.lower() == ".bvh"):
-            capture, splits = from_bvh(paths[0], data.gap, params.seed)
+            capture, splits = from_bvh(parts, data.gap, params.seed)
+        elif data.files:
+            capture, splits = joined(parts)
         else:
             capture = read_capture(*paths) if paths else generate(data.frames, data.vertices, params.seed)
             splits = split(capture.valid, data.gap)
@@ -89,8 +93,15 @@ class BodyVae(BuiltIn):
         root_frame = (
             suits_root_frame(self.capture, frames, params.latent) if params.frame == "auto" else params.frame == "root"
         )
-        offsets = unskinned(self.capture, frames, root_frame).to(self.device)
-        self.model.basis.fit(offsets, root_frame, least_scale=1e-6 * self.model.rig.size)
+        basis, offsets = self.model.basis, unskinned(self.capture, frames, root_frame)
+        # In the rest frame the model starts as the best linear baseline, unless it was given a basis.
+        if len(basis.slopes) and not root_frame and not basis.directions.any():
+            rotations, held = self.capture.rotations, self.frames["validation"]
+            truth = unskinned(self.capture, held).mT.flatten(1)
+            fits = ridge(rotations[frames], offsets.mT.flatten(1))
+            basis.slopes.copy_(min(fits, key=lambda fit: float((fit(rotations[held]) - truth).norm())).slopes)
+            offsets -= basis.by_pose(rotations[frames].to(self.device)).cpu()
+        basis.fit(offsets.to(self.device), root_frame, least_scale=1e-6 * self.model.rig.size)
 
     def step(self, batch: tuple[Tensor, Tensor], progress: Progress) -> dict[str, Tensor]:
         (rotations, vertices), model, weights = batch, self.model, self.params.loss
@@ -140,7 +151,7 @@ class BodyVae(BuiltIn):
     @classmethod
     def predictor(cls, params: BodyVaeParams, weights: Tensors) -> Predictor:
         model = Model(Rig(*(weights[f"rig.{name}"] for name in Rig.NAMES)), params.model)
-        return partial(predict, restored(model, weights, ""))
+        return partial(predict, restored(model, params, weights))
 
     def example(self) -> dict[str, np.ndarray]:
         matrices = self.capture.rotations[self.frames["test"][0]].numpy()

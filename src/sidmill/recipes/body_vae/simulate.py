@@ -7,18 +7,17 @@ Lengths are in millimetres.
 import logging
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-import numpy as np
 import torch
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 from torch.nn import functional
 
 from sidmill.errors import InputError
-from sidmill.recipes.body_vae.capture import MIN_FRAMES, SPLITS, Capture, chunks, split
+from sidmill.recipes.body_vae.capture import MIN_FRAMES, SPLITS, Capture, chunks, frames_by_role, split
 from sidmill.recipes.body_vae.generate import NOISE, angle_ranges, clothed, muscles
 from sidmill.recipes.body_vae.human import human
 from sidmill.recipes.body_vae.motion import read_bvh, retarget
@@ -36,14 +35,15 @@ STEP = 1 / 120  # seconds
 SETTLING = 0.5  # seconds in the first pose, before a take begins
 
 
-def from_bvh(path: Path, gap: int, seed: int) -> tuple[Capture, dict[str, Tensor]]:
-    """The capture of a file, or of all those under a folder, and its split. The seed decides the scanner's noise."""
+def from_bvh(parts: Mapping[str, Sequence[Path]], gap: int, seed: int) -> tuple[Capture, dict[str, Tensor]]:
+    """The capture of these files and folders, and its split: as listed, or by action if there is only one list.
+
+    The seed decides the scanner's noise.
+    """
     if not (find_spec("anny") and find_spec("pymotion")):
         raise InputError('BVH files need anny and upc-pymotion. Run `pip install "sidmill[body-vae]"`.')
-    found = sorted(path.rglob("[!.]*")) if path.is_dir() else [path]
-    files = [file for file in found if file.suffix.lower() == ".bvh" and file.is_file()]
-    if not files:
-        raise InputError(f"{path} has no .bvh files. Give a folder that has some, or an .npz file.")
+    roles = {file: role for role, paths in parts.items() for path in paths for file in _bvh_files(path)}
+    files, path = list(roles), "data.files" if len(parts) > 1 else parts[""][0]
     takes, count = [], 0
     for file in files:
         takes.append(read_bvh(file))
@@ -51,7 +51,8 @@ def from_bvh(path: Path, gap: int, seed: int) -> tuple[Capture, dict[str, Tensor
             raise InputError(f"{path} has over {MAX_FRAMES:,} frames at 30 a second, which is the limit. Give fewer.")
     if count < MIN_FRAMES:
         raise InputError(f"{path} has {count} frames at 30 a second. At least {MIN_FRAMES} are needed.")
-    splits = split_by_action(files, [len(take.positions) for take in takes], gap)
+    lengths = [len(take.positions) for take in takes]
+    splits = frames_by_role(list(roles.values()), lengths) if len(parts) > 1 else split_by_action(files, lengths, gap)
     if len(splits["train"]) < 2:
         raise InputError(f"{path} leaves one frame to train on. Give takes of motion, not single poses.")
 
@@ -69,6 +70,13 @@ def from_bvh(path: Path, gap: int, seed: int) -> tuple[Capture, dict[str, Tensor
     return capture, splits
 
 
+def _bvh_files(path: Path) -> list[Path]:
+    found = sorted(path.rglob("[!.]*")) if path.is_dir() else [path]
+    if not (files := [file for file in found if file.suffix.lower() == ".bvh" and file.is_file()]):
+        raise InputError(f"{path} has no .bvh files. Give a folder that has some, or .npz files alone.")
+    return files
+
+
 def split_by_action(files: Sequence[Path], lengths: Sequence[int], gap: int) -> dict[str, Tensor]:
     """Of every five actions, the first is for the test and the third for validation. A name begins with its action."""
     actions = [next(iter(re.findall(r"[^\W\d_]+|\d+", file.stem.lower())), "") for file in files]
@@ -79,8 +87,7 @@ def split_by_action(files: Sequence[Path], lengths: Sequence[int], gap: int) -> 
     roles = {name: {0: "test", 2: "validation"}.get(place % 5, "train") for place, name in enumerate(names)}
     listed = (f"{role}: {', '.join(name for name in names if roles[name] == role)}" for role in SPLITS)
     log.info(f"{len(files):,} takes, with simulated muscles and cloth. Actions for {'; '.join(listed)}.")
-    of_frames = np.repeat([roles[action] for action in actions], lengths)
-    return {role: torch.from_numpy(np.flatnonzero(of_frames == role)) for role in SPLITS}
+    return frames_by_role([roles[action] for action in actions], lengths)
 
 
 def simulate(rig: Rig, rotations: Tensor, translation: Tensor, seconds: float) -> Tensor:

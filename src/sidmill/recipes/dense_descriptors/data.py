@@ -15,6 +15,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from sidmill.engine.files import FileLists
 from sidmill.errors import InputError
 from sidmill.recipes.dense_descriptors.params import DataParams
 from sidmill.recipes.dense_descriptors.warps import (
@@ -84,20 +85,24 @@ class Folder(NamedTuple):
     sequences: dict[str, Scene]
 
 
-def read_folder(path: Path, max_side: int, colour: bool) -> Folder:
-    """All that is under `path`, which may also be one photograph. Hidden files are passed over."""
+def visible_files(path: Path) -> tuple[list[Path], list[Path]]:
+    """The files under `path`, which may also be one, and the images among them. Hidden files are passed over."""
     if not path.exists():
         raise InputError(f"{path}: no such file or folder.")
-    root = path if path.is_dir() else path.parent
     found = sorted(path.rglob("*")) if path.is_dir() else [path]
-    visible = [file for file in found if not any(part.startswith(".") for part in file.relative_to(root).parts)]
+    visible = [file for file in found if not any(part.startswith(".") for part in file.relative_to(path).parts)]
+    _warn_left_out([link for link in found if link.is_symlink() and link.is_dir()], "a link to a folder")
     files = [file for file in visible if file.is_file()]
     images = [file for file in files if file.suffix.lower() in SUFFIXES]
     if not images:
         raise InputError(f"{path} has no images. Give a folder with files that end in {', '.join(SUFFIXES)}.")
     if len(images) > MAX_IMAGES:
         raise InputError(f"{path} has {len(images):,} images, and the limit is {MAX_IMAGES:,}. Give a sample of them.")
+    return files, images
 
+
+def read_folder(path: Path, max_side: int, colour: bool) -> Folder:
+    (files, images), root = visible_files(path), path if path.is_dir() else path.parent
     matrices = [file for file in files if _HOMOGRAPHY.fullmatch(file.name)]
     folders = dict.fromkeys(file.parent for file in matrices)
     numbered = [file for file in images if file.parent in folders and _NUMBERED.fullmatch(file.stem)]
@@ -119,7 +124,6 @@ def read_folder(path: Path, max_side: int, colour: bool) -> Folder:
     if not photographs and not sequences:
         raise InputError(f"{path}: every image is blank or under {MIN_SIDE} pixels on a side. Give photographs.")
     _warn_left_out(blank, f"blank, or under {MIN_SIDE} pixels on a side")
-    _warn_left_out([link for link in found if link.is_symlink() and link.is_dir()], "a link to a folder")
     _warn_left_out(copies, "a copy of a test image")
     _warn_left_out(sorted(set(files) - {*images, *matrices}), "neither a known kind of image nor a homography")
     return Folder(photographs, sequences)
@@ -206,6 +210,36 @@ HELD_OUT_SIDE = 640
 
 def split(data: DataParams, seed: int) -> dict[str, Tensor]:
     rng = np.random.default_rng(seed)
+    training, validation, test = _as_listed(data.files, data, rng) if data.files else _chosen(data, rng)
+    return {
+        **{f"training/{index}": image for index, image in enumerate(training)},
+        "anchors": torch.stack([anchors(image, rng) for image in training]),
+        **_flatten_scenes("validation", validation),
+        **_flatten_scenes("test", test),
+    }
+
+
+Parts = tuple[list[Tensor], dict[str, Scene], dict[str, Scene]]  # photographs to train on; validation and test
+
+
+def _as_listed(lists: FileLists, data: DataParams, rng: np.random.Generator) -> Parts:
+    training: list[Tensor] = []
+    held_out: dict[str, dict[str, Scene]] = {"validation": {}, "test": {}}
+    for part, path in [(part, path) for part, paths in lists.parts().items() for path in paths]:
+        folder = read_folder(path, data.max_side, data.colour)
+        if part == "train":
+            training += [*folder.photographs.values()]
+            training += [image for scene in folder.sequences.values() for image in scene.images.values()]
+        else:
+            warped = {name: _warped(image, data.warps, rng) for name, image in folder.photographs.items()}
+            for name, scene in (folder.sequences | warped).items():
+                held_out[part][f"{path}: {name}" if name in held_out[part] else name] = scene
+    counts = len(training), *map(len, held_out.values())
+    log.info("Training on {:,} images, validating on {:,} scene(s) and testing on {:,}, as listed.".format(*counts))
+    return training, held_out["validation"], held_out["test"]
+
+
+def _chosen(data: DataParams, rng: np.random.Generator) -> Parts:
     folder = read_folder(Path(data.path).expanduser(), data.max_side, data.colour) if data.path else Folder({}, {})
 
     def bundled(names: Sequence[str]) -> dict[str, Tensor]:
@@ -229,12 +263,7 @@ def split(data: DataParams, seed: int) -> dict[str, Tensor]:
         f"Training on {len(training):,} of {whose[bool(folder.photographs)]} photographs, validating on {warps}, "
         f"and testing on {'your sequences' if folder.sequences else warps} (pairs: {pairs:,})."
     )
-    return {
-        **{f"training/{index}": image for index, image in enumerate(training.values())},
-        "anchors": torch.stack([anchors(image, rng) for image in training.values()]),
-        **_flatten_scenes("validation", validation),
-        **_flatten_scenes("test", test),
-    }
+    return list(training.values()), validation, test
 
 
 def _warped(photograph: Tensor, count: int, rng: np.random.Generator) -> Scene:

@@ -106,9 +106,13 @@ def learnt(name: str, describe: Describe, pair: Pair, params: MatchParams) -> di
     return by_stage(name, describe, pair, find_view(describe, pair.first, pair.second, params), params)
 
 
+def raw_view(first: Features, second: Features, params: MatchParams) -> Tensor:
+    return find_view(multiscale(raw_patches, (1, 0.5)), first, second, params)
+
+
 def baselines(pair: Pair, params: MatchParams) -> dict[str, Matches]:
     """Raw patches go through the same steps as a network. SIFT has its own scale and orientation at each keypoint."""
-    view = find_view(multiscale(raw_patches, (1, 0.5)), pair.first, pair.second, params)
+    view = raw_view(pair.first, pair.second, params)
     return by_stage("raw_patches", raw_patches, pair, view, params.model_copy(update={"scales": RAW_SCALES})) | {
         "sift": sift_matches(*pair.sifts),
         "root_sift": sift_matches(*pair.sifts, power=0.5),

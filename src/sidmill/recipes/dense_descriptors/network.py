@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sidmill.recipes.dense_descriptors.backbones import BACKBONES
+from sidmill.migrate.dinov2 import Dinov2
 from sidmill.recipes.dense_descriptors.params import DenseDescriptorParams, ModelParams
+from sidmill.recipes.dense_descriptors.resnet import ResNet18, standardized
 from sidmill.recipes.dense_descriptors.warps import LUMA, pixel_grid, sample
 
 DIMENSIONS = 128
@@ -50,6 +51,7 @@ def build(params: DenseDescriptorParams) -> Network:
     return PatchNetwork(params.model)
 
 
+BACKBONES: dict[str, type[ResNet18 | Dinov2]] = {"resnet18": ResNet18, "dinov2": Dinov2}
 SPACINGS = (1.5, 3, 6, 12)  # pixels between the samples of each patch
 COLOUR_SIDE = 3  # colour changes slowly, so it has fewer samples, twice as far apart
 
@@ -78,7 +80,7 @@ class PatchNetwork(Network):
         for spacing in SPACINGS:
             size = [max(1, round(side / spacing)) for side in images.shape[2:]]
             levels.append(functional.interpolate(levels[-1], size, mode="bilinear", antialias=True))
-        return levels + (self.backbone(images) if self.backbone else [])
+        return levels + (self.backbone(standardized(images)) if self.backbone else [])
 
     def read(self, maps: list[Tensor], points: Tensor) -> Tensor:
         levels, deep = maps[1 : 1 + len(SPACINGS)], maps[1 + len(SPACINGS) :]
@@ -98,7 +100,8 @@ class PatchNetwork(Network):
             brightness, factor = patch(level[:, :1], self.side, spacing, 0.01)
             features += [brightness, patch(level[:, 1:], COLOUR_SIDE, 2 * spacing, 0.02)[0], 2.5 - factor.log()]
         if self.backbone:
-            features += [functional.layer_norm(each, each.shape[2:]) for each in self.backbone.read(deep, points)]
+            for cells, (stride, shift) in zip(deep, self.backbone.cells, strict=True):
+                features.append(functional.layer_norm(sample(cells, points + shift, stride), cells.shape[1:2]))
         inputs = torch.cat(features, 2)
         return self.shortcut(inputs) + self.head(self.mixers(self.stem(inputs)))
 

@@ -6,12 +6,13 @@ from pydantic import Field, NonNegativeFloat, field_validator
 
 from sidmill.params.run import RunParams, TrainParams
 from sidmill.params.section import Section
+from sidmill.recipes.params import DataFiles
 
 Scale = Annotated[float, Field(ge=0.1, le=2)]
 
 
-class DataParams(Section):
-    path: str | None = None  # a folder of photographs to train on, sequences to test on, or both
+class DataParams(DataFiles):
+    pairs: str | None = None  # a folder for each scene, with real views of it, for the unsupervised loss
     colour: bool = True  # if false, images are made grey, in the predictor too
     max_side: int = Field(default=1600, ge=64, le=4096)  # larger images are shrunk to this, in the predictor too
     crop: int = Field(default=96, ge=32, le=512, multiple_of=16)  # the side of a training view
@@ -19,7 +20,7 @@ class DataParams(Section):
 
 
 class ModelParams(Section):
-    network: Literal["patches", "resnet18", "dinov2", "convmixer"] = "patches"
+    network: Literal["patches", "resnet18", "convmixer", "dinov2"] = "patches"  # dinov2 is for stored models
     width: int = Field(default=384, ge=4, le=2048)
     depth: int = Field(default=2, ge=1, le=32)
     kernel: int = Field(default=7, ge=3, le=15)  # the side of a patch, or of a ConvMixer's filters
@@ -33,7 +34,7 @@ class ModelParams(Section):
 
 
 class LossParams(Section):
-    unsupervised: NonNegativeFloat = 0.0  # the weight of the pyramid's loss; 0 leaves it out
+    unsupervised: NonNegativeFloat | None = None  # the weight of the pyramid's loss: 0.3 with data.pairs, or else 0
     memory: int = Field(default=64, ge=0, le=65536)  # distractors kept from earlier steps
 
 
@@ -64,20 +65,18 @@ class DenseDescriptorParams(RunParams):
     )
 
 
-def _pretrained(network: str, repository: str, unused: str) -> dict[str, Any]:
-    start = {"path": f"hf://{repository}", "ignore": unused}
-    return {
-        "model": {"network": network},
-        "match": {"scales": [1]},  # a backbone on images of twice the size costs at least four times as much
-        "train": {"module_init": {"net.backbone": start}, "module_lr": {"net.backbone": 2e-5}},
-    }
-
-
-FORMAT_1 = {"data": {"colour": False}, "model": {"network": "convmixer"}, "match": {"max_tilt": 1, "contrast": 0}}
 PRESETS: dict[str, dict[str, Any]] = {
     "small": {},
-    "resnet18": _pretrained("resnet18", "timm/resnet18.a1_in1k", r"\.(layer3|layer4|fc)\."),
-    "dinov2": _pretrained("dinov2", "facebook/dinov2-small", r"\.layer\.([3-9]|1\d)\.|\.layernorm\.|mask_token"),
+    "resnet18": {
+        "model": {"network": "resnet18"},
+        "match": {"scales": [1]},  # a backbone on images of twice the size costs at least four times as much
+        "train": {
+            "module_init": {
+                "net.backbone": {"path": "hf://timm/resnet18.a1_in1k", "ignore": r"\.(layer3|layer4|fc)\."}
+            },
+            "module_lr": {"net.backbone": 2e-5},
+        },
+    },
     "convmixer": {
         "data": {"colour": False, "crop": 64},
         "model": {"network": "convmixer", "width": 64, "depth": 4, "kernel": 3},

@@ -1,6 +1,7 @@
 """The recipe: a descriptor for every pixel, trained on warped crops by a ranking loss and a pyramid loss."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -10,54 +11,67 @@ import torch
 from torch import Tensor
 
 from sidmill.engine import Headline, Progress, Watch
+from sidmill.errors import InputError
 from sidmill.recipes.built_in import BuiltIn, Predictor, Tensors, restored
 from sidmill.recipes.dense_descriptors.data import scenes, split
 from sidmill.recipes.dense_descriptors.evaluation import Pair, accuracy, baselines, draw_matches, learnt, pairs, scores
 from sidmill.recipes.dense_descriptors.losses import RankingLoss, cell_centres, pyramid_loss, training_points
 from sidmill.recipes.dense_descriptors.matching import Matches, match
 from sidmill.recipes.dense_descriptors.network import Network, build
-from sidmill.recipes.dense_descriptors.params import FORMAT_1, PRESETS, DenseDescriptorParams
+from sidmill.recipes.dense_descriptors.params import PRESETS, DenseDescriptorParams
 from sidmill.recipes.dense_descriptors.predict import predict
+from sidmill.recipes.dense_descriptors.real_pairs import read_pairs
 from sidmill.recipes.dense_descriptors.warps import Crops, fit, project
 
 BASELINES = ("raw_patches", "untrained", "sift", "root_sift")
+UNSUPERVISED = 0.3  # the weight that PUMP gives its loss
 MAX_VOLUME = 2**22  # correlations in one subgraph of the pyramid loss, unless a single pair has more
 
 
 class DenseDescriptors(BuiltIn):
     Params = DenseDescriptorParams
     presets = PRESETS
-    format_1_params = FORMAT_1
     watch = {"best-mma": Watch("mma_3", higher_is_better=True)}  # noqa: RUF012
     extra_modules = ("matplotlib", "skimage")
 
     def __init__(self, params: DenseDescriptorParams, prepared: Tensors) -> None:
         super().__init__(params, prepared)
+        if params.model.network == "dinov2" and not params.train.init:
+            raise InputError(
+                "model.network: dinov2 matches worse than the default, and only stored models have it. Unset it."
+            )
         self.net, self.ranking = build(params), RankingLoss(params.loss.memory)
-        self.random_weights = {name: tensor.clone() for name, tensor in self.net.state_dict().items()}
         photographs = [prepared[f"training/{index}"] for index in range(len(prepared["anchors"]))]
         self.crops = Crops(photographs, prepared["anchors"], params.data.crop, params.data.colour)
+        self.unsupervised = params.loss.unsupervised
+        if params.data.pairs:
+            real = [prepared[f"real/{index}"] for index in range(2 * len(prepared["real_anchors"]))]
+            self.crops = replace(self.crops, real=real, real_anchors=prepared["real_anchors"])
+            self.unsupervised = UNSUPERVISED if self.unsupervised is None else self.unsupervised
         self.validation_scenes, self.test_scenes = scenes(prepared, "validation"), scenes(prepared, "test")
 
     @classmethod
-    def format_1_preset(cls, tensors: Collection[str]) -> str | None:
-        return "convmixer" if "net.mixers.0.space.weight" in tensors else None
+    def prepare(cls, params: DenseDescriptorParams) -> Tensors:
+        data = params.data
+        return split(data, params.seed) | (read_pairs(Path(data.pairs).expanduser(), data) if data.pairs else {})
 
     @classmethod
-    def prepare(cls, params: DenseDescriptorParams) -> Tensors:
-        return split(params.data, params.seed)
+    def inputs(cls, params: DenseDescriptorParams) -> list[Path]:
+        return super().inputs(params) + ([Path(params.data.pairs).expanduser()] if params.data.pairs else [])
 
     def data(self) -> Crops:
         return self.crops
 
     def step(self, batch: Mapping[str, Tensor], progress: Progress) -> dict[str, Tensor]:
         """Each loss runs backward as far as the network's output and is freed. The network then runs backward once."""
-        side, homography, weight = self.params.data.crop, batch["homography"], self.params.loss.unsupervised
+        side, homography, weight = self.params.data.crop, batch["homography"], self.unsupervised
         sources, places = training_points(side, homography)
         points, count, grid = torch.cat([sources, places]), sources.shape[1], cell_centres(side).to(sources)
-        if weight:
-            points = torch.cat([points, grid.flatten(0, 1).expand(len(points), -1, -1)], 1)
-        output = self.net(batch["views"].flatten(0, 1), points)
+        views, cells = batch["views"].flatten(0, 1), grid.flatten(0, 1).expand(len(points), -1, -1)
+        if weight and "real" in batch:
+            output = torch.cat([self.net(views, points), self.net(batch["real"].flatten(0, 1), cells)], 1)
+        else:
+            output = self.net(views, torch.cat([points, cells], 1) if weight else points)
         detached = output.detach().requires_grad_()
         with torch.autocast(self.device.type, enabled=False):
             first, second = detached[:, :count].chunk(2)
@@ -100,8 +114,8 @@ class DenseDescriptors(BuiltIn):
 
     def untrained(self) -> Network:
         """With random weights, but with batch-norm statistics of the training data, to be a fair baseline."""
-        net, rng = build(self.params).to(self.device), np.random.default_rng(self.params.seed)
-        net.load_state_dict(self.random_weights)
+        net = restored(build(self.params), self.params, {}, "net").to(self.device).train()
+        rng = np.random.default_rng(self.params.seed)
         count = max(2, 2**17 // self.params.data.crop**2)
         views = self.crops.batch(rng.integers(len(self.crops), size=count), rng)["views"]
         for layer in net.modules():
@@ -127,7 +141,7 @@ class DenseDescriptors(BuiltIn):
 
     @classmethod
     def predictor(cls, params: DenseDescriptorParams, weights: Tensors) -> Predictor:
-        return partial(predict, restored(build(params), weights, "net."), params)
+        return partial(predict, restored(build(params), params, weights, "net"), params)
 
     def example(self) -> dict[str, np.ndarray]:
         """A small copy of a validation photograph, and the same after a quarter turn."""

@@ -5,7 +5,7 @@ An image is (channels, height, width), grey or RGB. A point is (x, y), and the c
 
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -121,6 +121,7 @@ class Viewpoints:
 
 
 # Matching first finds the view between two images, so training covers only the remaining change.
+# Larger changes teach the network to ignore the detail that tells a point from its neighbours.
 TRAINING = Viewpoints(degrees=12, zoom=1.2, tilt=1.5, perspective=0.05)
 
 
@@ -214,45 +215,64 @@ def anchors(photograph: Tensor, rng: np.random.Generator) -> Tensor:
     return pixel_grid(*blocks.shape)[chosen] * 8 + 4
 
 
+@dataclass(frozen=True)
 class Crops:
-    """The training data: two views around an anchor, and the homography from the first to the second."""
+    """The training data: two views around an anchor, and the homography from the first to the second.
 
-    def __init__(self, photographs: Sequence[Tensor], anchors: Tensor, side: int, colour: bool) -> None:
-        self.photographs, self.anchors, self.side, self.colour = (
-            photographs,
-            anchors.flatten(0, 1).numpy(),
-            side,
-            colour,
-        )
+    With `real` images, two for each pair, a batch also has as many pairs of views of those, whose matches are unknown.
+    """
+
+    photographs: Sequence[Tensor]
+    anchors: Tensor  # (photographs, ANCHORS, 2)
+    side: int
+    colour: bool
+    real: Sequence[Tensor] = ()
+    real_anchors: Tensor | None = None  # (pairs, ANCHORS, image, 2)
 
     def __len__(self) -> int:
-        return len(self.anchors)
+        return len(self.anchors) * ANCHORS
 
     def batch(self, indices: np.ndarray, rng: np.random.Generator) -> dict[str, Tensor]:
         """The views are (2, pairs, channels, side, side)."""
-        views, homographies = zip(*(self._pair(index, rng) for index in indices), strict=True)
-        return {"views": torch.stack(views, 1) / 255, "homography": torch.stack(homographies)}
+        sources = [(self.photographs[index // ANCHORS], self.anchors[divmod(index, ANCHORS)]) for index in indices]
+        views, homographies = zip(*(self._pair([source] * 2, rng) for source in sources), strict=True)
+        batch = {"views": torch.stack(views, 1) / 255, "homography": torch.stack(homographies)}
+        if self.real_anchors is not None:
+            drawn = rng.integers(self.real_anchors.shape[:2], size=(len(indices), 2))
+            real = [zip(self.real[2 * i : 2 * i + 2], self.real_anchors[i, j], strict=True) for i, j in drawn]
+            batch["real"] = torch.stack([self._pair(each, rng)[0] for each in real], 1) / 255
+        return batch
 
-    def _pair(self, index: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+    def _pair(self, sources: Iterable[tuple[Tensor, Tensor]], rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+        """From an image and an anchor for each view."""
         side, middle = self.side, (self.side - 1) / 2
         scale, mirror = 2 ** rng.uniform(-0.8, 1), rng.choice([-1, 1])
-        anchor, reach = self.anchors[index].astype(int), round(scale * side) + 12
-        left, top = np.maximum(anchor - reach, 0)
-        window = self.photographs[index // ANCHORS][:, top : anchor[1] + reach, left : anchor[0] + reach] / 255
-        to_window = (
-            _shift(*anchor - (left, top) + rng.uniform(-12, 12, 2))
-            @ rotation(rng.uniform(0, 2 * math.pi))
-            @ np.diag([scale * mirror, scale, 1])
-        )
+        turn = rotation(rng.uniform(0, 2 * math.pi)) @ np.diag([scale * mirror, scale, 1])
+        from_anchor, reach = np.linalg.inv(_shift(*rng.uniform(-12, 12, 2)) @ turn), round(scale * side) + 12
         # The shift keeps the network from telling a pixel by its distance from the border.
         change = _shift(*middle + rng.uniform(-side / 12, side / 12, 2)) @ TRAINING.draw(side / 2, rng)
-        to_views = torch.from_numpy(np.stack([_shift(middle, middle), change]) @ np.linalg.inv(to_window))
-        window = grey(window) if rng.random() < 0.15 else window[rng.permutation(len(window))]
-        views = (fine_warp if scale > 1.2 else warp)(1 - window if rng.random() < 0.5 else window, to_views, side, side)
+        views = []
+        for (image, anchor), to_view in zip(sources, (_shift(middle, middle), change), strict=True):
+            left, top = corner = (anchor.int().numpy() - reach).clip(0)
+            window = image[:, top : int(anchor[1]) + reach, left : int(anchor[0]) + reach] / 255
+            homography = torch.from_numpy(to_view @ from_anchor @ _shift(*corner - anchor.numpy()))
+            views.append((fine_warp if scale > 1.2 else warp)(window, homography, side, side))
+        to_grey, order, negative = rng.random() < 0.15, rng.permutation(len(views[0])), rng.random() < 0.5
 
         def taken(view: Tensor) -> Tensor:
-            quality = int(rng.integers(4, 40)) if rng.random() < 0.2 else None
-            pixels = photographed(view, rng, 0.2 + 2.5 * rng.random() ** 4, math.exp(rng.uniform(-0.5, 0.5)), quality)
-            return pixels.expand(3 if self.colour else 1, -1, -1)
+            view = grey(view) if to_grey else view[order]
+            return _shot(1 - view if negative else view, rng).expand(3 if self.colour else 1, -1, -1)
 
         return torch.stack([taken(view) for view in views]), torch.from_numpy(change @ _shift(-middle, -middle)).float()
+
+
+def _shot(view: Tensor, rng: np.random.Generator) -> Tensor:
+    """A training view, perhaps with a shadow across it, and perhaps too dark or too bright."""
+    if rng.random() < 0.3:
+        coarse = torch.from_numpy(rng.standard_normal((1, 1, 3, 3), dtype=np.float32))
+        field = functional.interpolate(coarse, view.shape[1:], mode="bicubic")[0]
+        view = view * (1 - rng.uniform(0, 0.6) * (field * rng.uniform(1, 10)).sigmoid())
+    if rng.random() < 0.3:
+        view = view * 2 ** rng.uniform(-2, 1)
+    quality = int(rng.integers(3, 40)) if rng.random() < 0.25 else None
+    return photographed(view, rng, 0.2 + 3.5 * rng.random() ** 4, math.exp(rng.uniform(-0.8, 0.8)), quality)

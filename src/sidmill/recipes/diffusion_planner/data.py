@@ -1,6 +1,7 @@
 """Reading a log of bidding, in AuctionNet's layout, or a log of auctions, and splitting the data."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -9,16 +10,16 @@ import numpy as np
 import polars as pl
 import torch
 
-from sidmill.catalog import limits
-from sidmill.catalog.columns import listed, plain, quoted
-from sidmill.catalog.source import Layout
-from sidmill.catalog.tables import Table, first, read_table
-from sidmill.errors import InputError
+from sidmill.errors import InputError, listed, quoted
 from sidmill.recipes.diffusion_planner.baselines import logged
 from sidmill.recipes.diffusion_planner.episodes import STATE, Batch, Episodes, conversions_so_far
 from sidmill.recipes.diffusion_planner.market import draw_days
 from sidmill.recipes.diffusion_planner.params import MAX_EPISODES, STEPS, DataParams
 from sidmill.recipes.diffusion_planner.replay import cut_into_days
+from sidmill.tables import limits
+from sidmill.tables.formats import read_table
+from sidmill.tables.names import find_column, plain
+from sidmill.tables.table import Layout, Table, first
 
 log = logging.getLogger("sidmill")
 
@@ -36,8 +37,8 @@ MAX_AUCTIONS = 50_000_000
 
 
 def open_log(path: Path, encoding: str = "utf-8") -> Table:
-    names = chain(NEEDED, OPTIONAL, *AUCTION.values())
-    return read_table(path, Layout([plain(name) for name in names], encoding))
+    names = [plain(name) for name in chain(NEEDED, OPTIONAL, *AUCTION.values())]
+    return read_table(path, Layout(names, encoding, usual=names))
 
 
 def read_auctions(table: Table) -> np.ndarray:
@@ -111,13 +112,7 @@ def read_log(table: Table) -> dict[str, np.ndarray]:
 
 def _column(table: Table, *names: str) -> str | None:
     """The column with the first of `names` that is there."""
-    for name in names:
-        found = [each for each in table.columns if plain(each) == plain(name)]
-        if len(found) > 1:
-            raise InputError(f"{table.path}: columns {listed(found)} have the same name. Rename or remove one.")
-        if found:
-            return found[0]
-    return None
+    return find_column(table.columns, names, table.path, "Rename or remove one.")
 
 
 def _columns(table: Table) -> dict[str, str]:
@@ -206,22 +201,33 @@ MIN_BIDS = 5
 
 def split(data: DataParams) -> tuple[Episodes, Batch, Batch]:
     """Training episodes, then validation and test: days to play, or other episodes of a bidding log."""
-    if not data.path:
+    if not (data.path or data.files):
         validation, test = draw_days(data.validation), draw_days(data.test)
         return logged(draw_days(data.episodes)), validation, test
-    path = Path(data.path).expanduser()
-    table = open_log(path, data.encoding)
-    priced = _column(table, *AUCTION["price"])  # then a "state" is more likely where the user lives
-    if not _column(table, "realAllCost") and (priced or not _column(table, "state")):
-        early, *later = cut_into_days(torch.from_numpy(read_auctions(table)), data, path)
+    path = Path(data.path or "data.files").expanduser()
+    parts = data.files.parts().values() if data.files else [[path]]
+    tables = [[open_log(file, data.encoding) for file in files] for files in parts]
+    priced = _column(tables[0][0], *AUCTION["price"])  # then a "state" is more likely where the user lives
+    if not _column(tables[0][0], "realAllCost") and (priced or not _column(tables[0][0], "state")):
+        logs = [torch.from_numpy(np.concatenate([read_auctions(table) for table in part])) for part in tables]
+        early, *later = cut_into_days(logs, data, path)
         return logged(early), later[0], later[1]
-    episodes = Episodes(**{name: torch.tensor(array) for name, array in read_log(table).items()})
-    log.info(f"{path}: {len(episodes):,} episode(s), {episodes.length.sum():,} rows, {episodes.live.sum():,} bids.")
+    episodes, *held_out = map(_episodes, tables)
+    if held_out:
+        return episodes, held_out[0], held_out[1]
     if len(episodes) < 3:
         return _by_time(episodes, path)
     sizes = [min(most, max(1, len(episodes) // 10)) for most in (data.validation, data.test)]
     rows = torch.randperm(len(episodes)).split([len(episodes) - sum(sizes), *sizes])
     return episodes[rows[0]], episodes[rows[1]], episodes[rows[2]]
+
+
+def _episodes(tables: Sequence[Table]) -> Episodes:
+    logs = [read_log(table) for table in tables]
+    for table, each in zip(tables, logs, strict=True):
+        counts = len(each["length"]), each["length"].sum(), each["live"].sum()
+        log.info("{}: {:,} episode(s), {:,} rows, {:,} bids.".format(table.path, *counts))
+    return Episodes(**{name: torch.tensor(np.concatenate([each[name] for each in logs])) for name in logs[0]})
 
 
 def _by_time(episodes: Episodes, path: Path) -> tuple[Episodes, Episodes, Episodes]:

@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from sidmill.params.run import EmaParams, RunParams, TrainParams
 from sidmill.params.section import Encoding, Section
+from sidmill.recipes.params import DataFiles
 
 STEPS = 48  # in a day
 MAX_EPISODES = 100_000
@@ -14,8 +15,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Multiple = Annotated[int, Field(ge=1, le=16)]
 
 
-class DataParams(Section):
-    path: str | None = None  # a log of bidding or of auctions; the simulated market if unset
+class DataParams(DataFiles):
     encoding: Encoding = "utf-8"
     episodes: int = Field(default=2000, ge=1, le=MAX_EPISODES)  # in the generated log
     validation: int = Field(default=128, ge=1, le=2000)  # fresh days, or at most this many of a log's episodes

@@ -25,13 +25,11 @@ from sidmill.recipes.diffusion_planner.replay import ReplayedDays
 class DiffusionPlanner(BuiltIn):
     Params = PlannerParams
     presets: ClassVar = {"small": {}, "full": FULL}
-    format_1_params: ClassVar = {"plan": {"candidates": 1}}
-    later_tensors = ("planner.critic", "planner.constraint", "planner.change_scale")
 
     def __init__(self, params: PlannerParams, prepared: Tensors) -> None:
         super().__init__(params, prepared)
         self.offline = "test.states" in prepared  # a bidding log has no market to play in
-        held_out: Any = Episodes if self.offline else ReplayedDays if params.data.path else SimulatedDays
+        held_out: Any = Episodes if self.offline else ReplayedDays if "test.auctions" in prepared else SimulatedDays
         self.log = Episodes.of(prepared, "train.")
         self.validation, self.test = held_out.of(prepared, "validation."), held_out.of(prepared, "test.")
         self.watch = {"best-error": Watch("action_error")} if self.offline else {"best-score": Watch("score", True)}
@@ -93,7 +91,7 @@ class DiffusionPlanner(BuiltIn):
 
     @classmethod
     def predictor(cls, params: PlannerParams, weights: Tensors) -> Predictor:
-        planner = restored(Planner(params.model, params.plan), weights, "planner.")
+        planner = restored(Planner(params.model, params.plan), params, weights, "planner")
 
         @torch.no_grad()
         def predict(inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:

@@ -4,8 +4,8 @@ Clicks are too rare to steer by or to judge a day by, so an impression that is w
 """
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Self
 
 import torch
@@ -65,16 +65,20 @@ class Supply:
         return torch.searchsorted(limited, limit).clamp_max(len(limited) - 1)
 
 
-def cut_into_days(auctions: Tensor, data: DataParams, path: Path) -> tuple[ReplayedDays, ReplayedDays, ReplayedDays]:
-    """Days for training, validation and the test, which share no auction. `auctions` is (rows, 3), as it was read."""
-    size, steps = data.step_auctions, len(auctions) // data.step_auctions
-    if (least := round(STEPS / min(SHARES))) > steps:
+def cut_into_days(
+    logs: Sequence[Tensor], data: DataParams, path: object
+) -> tuple[ReplayedDays, ReplayedDays, ReplayedDays]:
+    """Days for training, validation and the test, from a log for each or from one to split. A log is (rows, 3)."""
+    size, least = data.step_auctions, STEPS if len(logs) > 1 else round(STEPS / min(SHARES))
+    if (count := min(map(len, logs))) < least * size:
         raise InputError(
-            f"{path}: {len(auctions):,} auctions, but steps of {size} need {least * size:,}. "
-            f"Give more{', or lower data.step_auctions' if len(auctions) >= least else ''}."
+            f"{path}: {count:,} auctions, but steps of {size} need {least * size:,}. "
+            f"Give more{', or lower data.step_auctions' if count >= least else ''}."
         )
-    lengths = [round(share * steps) for share in SHARES[1:]]
-    parts = auctions[len(auctions) % size :].view(steps, size, 3).mT.split([steps - sum(lengths), *lengths])
+    parts = [auctions[len(auctions) % size :].view(-1, size, 3).mT for auctions in logs]
+    if len(parts) == 1:
+        lengths = [round(share * len(parts[0])) for share in SHARES[1:]]
+        parts = list(parts[0].split([len(parts[0]) - sum(lengths), *lengths]))
     for name, part in zip(("training", "validation", "the test"), parts, strict=True):
         if not (part[:, :2] > 0).all(1).any():
             raise InputError(f"{path}: none of the auctions for {name} has both a price and a value above 0.")

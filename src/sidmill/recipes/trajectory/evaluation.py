@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sidmill.quantize.kmeans import count_codes, kmeans, means
 from sidmill.recipes.pictures import figure, pixels
 from sidmill.recipes.trajectory.network import Forecast, constant_velocity, heading, to_own, to_world
 from sidmill.recipes.trajectory.tracks import Layout
+from sidmill.search.kmeans import count_codes, kmeans, means
 
 TINY = 1e-8  # keeps the root's gradient finite where a prediction is exact
+MARGIN = 0.08  # metres at the end of a future, for each nat of its surprise
 FUTURES_METRICS = ("min_ade", "min_fde", "brier_min_fde")
 
 
@@ -25,9 +26,17 @@ def rms_loss(errors: Tensor, layout: Layout) -> Tensor:
     return (_weighted_squares(errors, layout).mean() + TINY).sqrt()
 
 
+def stepwise_loss(errors: Tensor, layout: Layout) -> Tensor:
+    """The mean of each step's RMSE. Under one root, the last seconds' errors would drown those of the first."""
+    return (errors.square().sum(2).mean(0) + TINY).sqrt().mean()
+
+
 def distance_loss(errors: Tensor, layout: Layout) -> Tensor:
     """mean √(wx Δx² + wy Δy²), which for pedestrians is the ADE."""
     return (_weighted_squares(errors, layout) + TINY).sqrt().mean()
+
+
+LOSSES = {"rms": rms_loss, "stepwise": stepwise_loss, "distance": distance_loss}
 
 
 def _weighted_squares(errors: Tensor, layout: Layout) -> Tensor:
@@ -35,11 +44,20 @@ def _weighted_squares(errors: Tensor, layout: Layout) -> Tensor:
 
 
 def futures_losses(forecast: Forecast, future: Tensor) -> dict[str, Tensor]:
-    """Only the best futures learn, so that they spread out. The probabilities learn which one ends nearest."""
+    """Only the best futures learn, so that they spread out. The probabilities learn which one ends nearest.
+
+    An unlikely future must be nearer by a margin to count as the best. Otherwise several crowd onto the usual outcome
+    and share its probability, and none of them is likely.
+    """
     distances = ((forecast.futures - future[:, None]).square().sum(3) + TINY).sqrt()
-    final, nearest = distances[..., -1].min(1, keepdim=True)
-    surprise = -(forecast.probabilities.gather(1, nearest) + TINY).log()
-    return {"futures": distances.mean(2).amin(1).mean() + final.mean() / 2, "probabilities": surprise.mean()}
+    mean, final, surprise = distances.mean(2), distances[..., -1], -(forecast.probabilities + TINY).log()
+    margin = MARGIN * surprise.detach()
+
+    def of_best(values: Tensor, costs: Tensor) -> Tensor:
+        return values.gather(1, costs.argmin(1, keepdim=True)).mean()
+
+    spread = of_best(mean, mean + margin / 2) + of_best(final, final + margin) / 2
+    return {"futures": spread, "probabilities": of_best(surprise, final)}
 
 
 def futures_errors(forecast: Forecast, future: Tensor) -> Tensor:

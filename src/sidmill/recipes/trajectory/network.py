@@ -195,7 +195,7 @@ class Network(nn.Module):
 
         `mirror` averages each single path with that of its mirror image.
         """
-        blocks = (self(block.to(self.out.weight.device)) for block in histories.split(BLOCK))
+        blocks = (self(block.to(next(self.parameters()).device)) for block in histories.split(BLOCK))
         path, futures, probabilities = (torch.cat(each).cpu() for each in zip(*blocks, strict=True))
         if mirror and not self.layout.on_road:
             flip = histories.new_tensor([-1.0, 1.0])

@@ -6,11 +6,14 @@ from pydantic import Field, model_validator
 
 from sidmill.params.run import EmaParams, RunParams, TrainParams
 from sidmill.params.section import Section
+from sidmill.recipes.params import DataFiles
 
 
-class DataParams(Section):
-    path: str | None = None  # a file of tracks or a folder of them; simulated crowds if unset
+class DataParams(DataFiles):
     test_scene: str | None = None  # the scene to leave out
+    unit: Literal["m", "ft"] | None = None  # of files whose columns name none; if unset, the usual one must fit
+    frame_rate: float | None = Field(default=None, gt=0, le=1000)  # frame numbers a second; likewise
+    road_reach: float = Field(default=400, gt=0, le=10_000)  # metres to the farthest neighbour of a vehicle
     episodes: int = Field(default=1000, ge=10, le=100_000)  # of the simulator
 
     @model_validator(mode="after")
@@ -27,7 +30,7 @@ class ModelParams(Section):
     graph_layers: int = Field(default=2, ge=0, le=8)  # with 0, the model sees no neighbours
     heads: int = Field(default=4, ge=1, le=32)
     head_width: int = Field(default=8, ge=1, le=256)
-    loss: Literal["auto", "rms", "distance"] = "auto"  # auto is rms for vehicles and distance for pedestrians
+    loss: Literal["auto", "rms", "stepwise", "distance"] = "auto"  # stepwise for vehicles, distance for pedestrians
     futures: int = Field(default=20, ge=0, le=256)  # given with their probabilities, beside the single path
 
 

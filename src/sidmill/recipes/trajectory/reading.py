@@ -1,26 +1,31 @@
 """From a file of tracks, or a folder of them, to recordings.
 
-Text is read here and not by `catalog.tables`, which needs a header and holds every cell in memory. These files
-often have no header, and the largest has 300 million cells, of which a quarter are wanted.
+Text is read a block at a time, and not as a whole table: the largest file has 300 million cells, of which a quarter are
+wanted.
 """
 
-import csv
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain, islice
-from operator import itemgetter
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
+from typing import TextIO
 
 import numpy as np
 import polars as pl
 
-from sidmill.catalog import limits, source
-from sidmill.catalog.columns import listed, plain, quoted
-from sidmill.catalog.grids import HEADER_WITHIN
-from sidmill.catalog.tables import PARQUET, first, read_table, readable
-from sidmill.errors import InputError
+from sidmill.errors import InputError, listed, quoted
 from sidmill.recipes.trajectory.tracks import MAX_LANE, PEDESTRIANS, VEHICLES, Layout, Recording
+from sidmill.recipes.trajectory.units import NGSIM_RATE, clock_rate, in_metres
+from sidmill.tables import limits
+from sidmill.tables.columnar import PARQUET
+from sidmill.tables.delimited import BLANKS, split_line, split_rows
+from sidmill.tables.formats import read_table
+from sidmill.tables.names import plain
+from sidmill.tables.rows import HEADER_WITHIN, Shape, to_blocks
+from sidmill.tables.table import Layout as TableLayout
+from sidmill.tables.table import first, readable
 
 log = logging.getLogger("sidmill")
 
@@ -30,7 +35,7 @@ MAX_ROWS = 50_000_000
 MAX_COORDINATE = 1e8
 BLOCK_ROWS = 100_000
 PADDING = ' \t\r\n\xa0"'  # around a cell; quotes are left on it where white space separates
-SEPARATORS = (";", "\t", ",", "|", None)  # None is any run of white space
+SEPARATORS = (";", "\t", ",", "|", BLANKS)
 
 NAMES: dict[Layout, dict[str, tuple[str, ...]]] = {
     VEHICLES: {
@@ -51,6 +56,7 @@ NAMES: dict[Layout, dict[str, tuple[str, ...]]] = {
 }
 REQUIRED = ("frame", "agent", "x", "y")
 _KNOWN = {plain(name) for roles in NAMES.values() for names in roles.values() for name in names}
+_WITH_UNIT = re.compile(r"(.*[xy])(?:in)?(?:(?P<m>m|meters?|metres?)|(?P<ft>ft|feet))")  # a plain `Local_X (m)`
 _NGSIM = {"agent": 0, "frame": 1, "time": 3, "x": 4, "y": 5, "lane": 13}
 BY_WIDTH = {
     4: (PEDESTRIANS, {"frame": 0, "agent": 1, "x": 2, "y": 3}),
@@ -66,6 +72,7 @@ class TrackFile:
     layout: Layout
     rows: pl.DataFrame  # number, agent, frame, x, y, and for vehicles perhaps time, location and lane
     place: Callable[[int], str]  # from a row's number to words such as "line 812"
+    unit: str | None  # as the columns name it
 
 
 def read_rows(path: Path) -> TrackFile:
@@ -81,51 +88,44 @@ def read_rows(path: Path) -> TrackFile:
 
 
 def _read_table(path: Path) -> TrackFile:
-    table = read_table(path, source.Layout(_KNOWN))
+    table = read_table(path, TableLayout(_KNOWN, usual=_KNOWN))
     limits.check_count(path, table.height, MAX_ROWS, "rows")
-    layout, columns = _layout_from_header(table.columns, path)
+    layout, columns, unit = _layout_from_header(table.columns, path)
     cells = pl.DataFrame({role: table.column(table.columns[index]) for role, index in columns.items()})
     blocks = cells.with_row_index("number").iter_slices(BLOCK_ROWS)
-    return TrackFile(layout, pl.concat(_parse_numbers(block, path, table.place) for block in blocks), table.place)
+    return TrackFile(layout, pl.concat(_parse_numbers(block, path, table.place) for block in blocks), table.place, unit)
 
 
-def _read_text(text: Iterator[str], path: Path) -> TrackFile:
+def _read_text(text: TextIO, path: Path) -> TrackFile:
     head = list(islice(text, HEADER_WITHIN))
     start, separator, top = _first_row(head, path)
     if skipped := [line.strip() for line in head[:start] if plain(line)]:
         log.warning(f"{path}: skipped {len(skipped)} line(s) above line {start + 1}, from {quoted(skipped[0])}.")
     if _is_header(top):
-        layout, columns = _layout_from_header(top, path)
+        layout, columns, unit = _layout_from_header(top, path)
     elif len(top) in BY_WIDTH:
-        layout, columns = BY_WIDTH[len(top)]
+        (layout, columns), unit = BY_WIDTH[len(top)], None
         if layout == PEDESTRIANS and separator == "\t":  # no cell may be empty, so tabs and spaces can mix
-            separator = None
+            separator = BLANKS
     else:
         raise InputError(f"{path}, line {start + 1}: {len(top)} columns and no header. {EXPECTED}")
 
-    place, pick = "line {}".format, itemgetter(*columns.values())
-    rows = _data_rows(_split(chain(head[start:], text), separator), start + 1, top, path)
-    blocks: list[pl.DataFrame] = []
-    while block := [(number, *pick(cells)) for number, cells in islice(rows, BLOCK_ROWS)]:
-        limits.check_count(path, len(blocks) * BLOCK_ROWS + len(block), MAX_ROWS, "rows or more")
-        cells = pl.DataFrame(dict(zip(["number", *columns], zip(*block, strict=True), strict=True)))
-        blocks.append(_parse_numbers(cells, path, place))
-    if not blocks:
+    place, header = "line {}".format, top if _is_header(top) else []
+    rows = split_rows(text, start + bool(header), separator, len(top), path, skipinitialspace=True)
+    blocks, count = [], 0
+    for cells in to_blocks(rows, columns, Shape(len(top), limits.MAX_COLUMNS, header, place(start + 1)), path):
+        limits.check_count(path, count := count + len(cells), MAX_ROWS, "rows or more")
+        blocks.append(_parse_numbers(cells.select(pl.last().alias("number"), *columns), path, place))
+    if not count:
         raise InputError(f"{path}: the file has no rows of data.")
-    return TrackFile(layout, pl.concat(blocks), place)
+    return TrackFile(layout, pl.concat(blocks), place, unit)
 
 
-def _split(lines: Iterable[str], separator: str | None) -> Iterator[list[str]]:
-    if separator is None:
-        return map(str.split, lines)
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
-
-
-def _first_row(head: Sequence[str], path: Path) -> tuple[int, str | None, list[str]]:
+def _first_row(head: Sequence[str], path: Path) -> tuple[int, str, list[str]]:
     """The index, separator and cells of the first line that is a header or a row of numbers."""
     for index, line in enumerate(head):
         for separator in SEPARATORS:
-            cells = next(_split([line[:10_000]], separator))
+            cells = split_line(line[:10_000], separator, skipinitialspace=True)
             while cells and not cells[-1].strip():
                 cells.pop()
             if _is_header(cells) or _is_data(cells):
@@ -152,9 +152,12 @@ def _is_number(cell: str) -> bool:
     return True
 
 
-def _layout_from_header(header: Sequence[str], path: Path) -> tuple[Layout, dict[str, int]]:
-    """The layout that the header names, and the index of each column that it needs."""
-    cells = list(map(plain, header))
+def _layout_from_header(header: Sequence[str], path: Path) -> tuple[Layout, dict[str, int], str | None]:
+    """The layout that the header names, the index of each column that it needs, and the unit that x and y name."""
+    cells, units = list(map(plain, header)), {}
+    for index, match in enumerate(map(_WITH_UNIT.fullmatch, tuple(cells))):
+        if match and match[1] not in cells:
+            cells[index], units[index] = match[1], match.lastgroup
     found: dict[Layout, dict[str, int]] = {layout: {} for layout in NAMES}
     for layout, roles in NAMES.items():
         for role, names in roles.items():
@@ -168,27 +171,10 @@ def _layout_from_header(header: Sequence[str], path: Path) -> tuple[Layout, dict
     for index in found[layout].values():
         if cells.count(cells[index]) > 1:
             raise InputError(f"{path}: column {quoted(header[index])} appears twice. Rename one.")
-    return layout, found[layout]
-
-
-def _data_rows(rows: Iterator[list[str]], start: int, top: list[str], path: Path) -> Iterator[tuple[int, list[str]]]:
-    """Each row of data with its line number. `top` is the first of `rows`, and sets their width."""
-    width, header, number = len(top), top if _is_header(top) else [], start
-    first_cell = header[0] if header else None
-    try:
-        for number, cells in enumerate(rows, start):
-            if len(cells) != width or not cells[0] or cells[0] == first_cell:
-                if not "".join(cells).strip() or cells[:width] == header:
-                    continue
-                if len(cells) < width or "".join(cells[width:]).strip():
-                    wanted = f"line {start} has {width}" if number > start else f"it needs {width}"
-                    raise InputError(
-                        f"{path}, line {number}: {len(cells)} cell(s), but {wanted}. "
-                        "Every row needs every cell, and a number that holds the separator needs quotes."
-                    )
-            yield number, cells
-    except csv.Error:
-        raise InputError(f"{path}, line {number + 1}: a quote never closes. Close or remove it.") from None
+    unit, other = (units.get(found[layout][axis]) for axis in "xy")
+    if unit != other:
+        raise InputError(f"{path}: x and y name different units. Give both in one.")
+    return layout, found[layout], unit
 
 
 def _parse_numbers(cells: pl.DataFrame, path: Path, place: Callable[[int], str]) -> pl.DataFrame:
@@ -222,9 +208,6 @@ def _parse_numbers(cells: pl.DataFrame, path: Path, place: Callable[[int], str])
 
 
 SUFFIXES = (".txt", ".csv", ".tsv", *TABLES)
-FOOT = 0.3048
-FRAME_MILLISECONDS = 100
-VEHICLE_STEP = 2  # NGSIM is filmed at 10 Hz and predicted at 5
 PERIOD_GAP_MILLISECONDS = 10_000
 SCENES = {
     "biwi_eth": "eth",
@@ -236,16 +219,23 @@ SCENES = {
 }
 
 
-def read_recordings(path: Path) -> tuple[Layout, list[Recording]]:
+def read_parts(
+    parts: Mapping[str, Sequence[Path]], unit: str | None = None, rate: float | None = None
+) -> tuple[Layout, list[Recording]]:
+    """The files and folders of each `Recording.part`. `unit` and `rate` hold for files that do not state their own."""
     layouts: dict[Layout, Path] = {}
     recordings: list[Recording] = []
-    for file in _files(path):
+    for part, file in [(part, file) for part, paths in parts.items() for path in paths for file in _files(path)]:
         source = read_rows(file)
         layouts.setdefault(source.layout, file)
         if len(layouts) > 1:
             kinds = " and ".join(f"{each.name} holds {layout.name}" for layout, each in layouts.items())
-            raise InputError(f"{path}: {kinds}. Keep each kind in a folder of its own.")
-        recordings += _vehicles(source, file) if source.layout.on_road else [_pedestrians(source, file)]
+            raise InputError(f"{file.parent}: {kinds}. Train on one kind at a time.")
+        own = clock_rate(source.rows) or rate
+        found = list(_vehicles(source, file, own or NGSIM_RATE)) if source.layout.on_road else [_people(source, file)]
+        recordings += [
+            replace(each, part=part) for each in in_metres(found, source.layout, source.unit or unit, own, file)
+        ]
     return next(iter(layouts)), recordings
 
 
@@ -266,14 +256,12 @@ def _files(path: Path) -> list[Path]:
     return files
 
 
-def _pedestrians(source: TrackFile, path: Path) -> Recording:
-    agent, frame, points = _tracks(source.rows, source, path, "Keep one, or put each recording in a file of its own.")
-    gaps, counts = np.unique(np.diff(frame)[np.diff(agent) == 0], return_counts=True)
-    name = path.stem.lower()
-    return Recording(SCENES.get(name, name), agent, frame, points, int(gaps[counts.argmax()]) if len(gaps) else 1)
+def _people(source: TrackFile, path: Path) -> Recording:
+    name, advice = path.stem.lower(), "Keep one, or put each recording in a file of its own."
+    return _recording(SCENES.get(name, name), source.rows, source, path, advice)
 
 
-def _vehicles(source: TrackFile, path: Path) -> Iterator[Recording]:
+def _vehicles(source: TrackFile, path: Path, rate: float) -> Iterator[Recording]:
     if "lane" in source.rows.columns and (unknown := source.rows["lane"].is_nan()).any():
         example = source.place(source.rows["number"].filter(unknown)[0])
         log.warning(f"{path}: {unknown.sum():,} row(s) have no lane number, such as {example}. Their lane is unknown.")
@@ -281,29 +269,24 @@ def _vehicles(source: TrackFile, path: Path) -> Iterator[Recording]:
     places = source.rows.partition_by("location", as_dict=True) if located else {("",): source.rows}
     advice = "Keep one. If they are from two recordings, Location and an unrounded Global_Time must tell them apart."
     for (location,), rows in sorted(places.items()):
-        for period in _periods(rows):
-            agent, frame, points = _tracks(period, source, path, advice)
-            kept = frame % VEHICLE_STEP == 0
-            points = points[kept] * [FOOT, FOOT, 1][: points.shape[1]]
-            yield Recording(location or path.stem.lower(), agent[kept], frame[kept], points, VEHICLE_STEP)
+        for period in _periods(rows, rate):
+            yield _recording(location or path.stem.lower(), period, source, path, advice)
 
 
-def _periods(rows: pl.DataFrame) -> Iterator[pl.DataFrame]:
+def _periods(rows: pl.DataFrame, rate: float) -> Iterator[pl.DataFrame]:
     """Vehicle and frame numbers start again in each period. Periods overlap in time, but differ in when frame 0 was."""
     if "time" not in rows.columns:
         yield rows
         return
-    origin = rows["time"] - FRAME_MILLISECONDS * rows["frame"]
+    origin = rows["time"] - 1000 / rate * rows["frame"]
     origins = origin.unique().sort()
     starts = origins.filter(origins.diff().fill_null(0) > PERIOD_GAP_MILLISECONDS).to_numpy()
     periods = rows.with_columns(period=np.searchsorted(starts, origin.to_numpy(), side="right"))
     yield from (period for _, period in sorted(periods.partition_by("period", as_dict=True).items()))
 
 
-def _tracks(
-    rows: pl.DataFrame, source: TrackFile, path: Path, advice: str
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Agents, frames and points, in order and with each repeated row once."""
+def _recording(scene: str, rows: pl.DataFrame, source: TrackFile, path: Path, advice: str) -> Recording:
+    """In the file's own unit and frames, with each repeated row once. Its step is the most common one."""
     rows = rows.sort("agent", "frame", "number")
     changes = {name: rows[name].diff().fill_null(1) != 0 for name in ("agent", "frame", "x", "y")}
     repeats = ~(changes["agent"] | changes["frame"])
@@ -315,4 +298,6 @@ def _tracks(
         example = source.place(rows["number"].filter(repeats)[0])
         log.warning(f"{path}: {repeats.sum():,} row(s) repeat an earlier one, such as {example}. Each counts once.")
         rows = rows.filter(~repeats)
-    return rows["agent"].to_numpy(), rows["frame"].to_numpy(), rows.select("x", "y", "^lane$").to_numpy()
+    agent, frame, points = rows["agent"].to_numpy(), rows["frame"].to_numpy(), rows.select("x", "y", "^lane$")
+    gaps, counts = np.unique(np.diff(frame)[np.diff(agent) == 0], return_counts=True)
+    return Recording(scene, agent, frame, points.to_numpy(), int(gaps[counts.argmax()]) if len(gaps) else 1)

@@ -3,7 +3,6 @@
 import logging
 from collections import defaultdict
 from functools import partial
-from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
@@ -14,21 +13,20 @@ from sidmill.engine import Headline, Progress, Watch
 from sidmill.recipes.built_in import BuiltIn, Predictor, Tensors, restored
 from sidmill.recipes.trajectory.evaluation import (
     FUTURES_METRICS,
+    LOSSES,
     Baseline,
     clustered,
-    distance_loss,
     draw,
     futures_errors,
     futures_losses,
     linear,
     metrics,
-    rms_loss,
     tuned_velocity,
 )
 from sidmill.recipes.trajectory.network import Forecast, Network, constant_velocity
 from sidmill.recipes.trajectory.params import FULL, TrajectoryParams
 from sidmill.recipes.trajectory.predictor import predict
-from sidmill.recipes.trajectory.reading import read_recordings
+from sidmill.recipes.trajectory.reading import read_parts
 from sidmill.recipes.trajectory.tracks import LAYOUTS, PEDESTRIANS, simulate
 from sidmill.recipes.trajectory.windows import PARTS, Windows, split, tabulate
 
@@ -43,19 +41,20 @@ PROBABILITIES_WEIGHT = 0.1  # of their cross-entropy, beside losses in metres
 class Trajectory(BuiltIn):
     Params = TrajectoryParams
     presets: ClassVar = {"small": {}, "full": FULL}
-    format_1_params: ClassVar = {"model": {"futures": 0}}
-    later_tensors = ("network.futures", "network.lanes")
     watch = {"best-error": Watch("error")}  # noqa: RUF012
 
     @classmethod
     def prepare(cls, params: TrajectoryParams) -> Tensors:
         data = params.data
-        if data.path:
-            layout, recordings = read_recordings(Path(data.path).expanduser())
+        if data.files or data.path:
+            parts = data.files.parts() if data.files else {"": cls.inputs(params)}
+            layout, recordings = read_parts(parts, data.unit, data.frame_rate)
         else:
             layout, recordings = PEDESTRIANS, [simulate(data.episodes, np.random.default_rng(params.seed))]
-        arrays = split(recordings, layout, data.test_scene, data.path or "Simulated crowds")
-        arrays |= tabulate(recordings, layout) | {"layout": np.array(LAYOUTS.index(layout))}
+        arrays = split(
+            recordings, layout, data.test_scene, "data.files" if data.files else data.path or "Simulated crowds"
+        )
+        arrays |= tabulate(recordings, layout.reaching(data.road_reach)) | {"layout": np.array(LAYOUTS.index(layout))}
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
     def __init__(self, params: TrajectoryParams, prepared: Tensors) -> None:
@@ -63,8 +62,7 @@ class Trajectory(BuiltIn):
         self.register_buffer("layout_index", prepared["layout"].clone())
         self.layout = layout = LAYOUTS[int(prepared["layout"])]
         self.network = Network(params.model, layout)
-        rms = params.model.loss == "rms" or (params.model.loss == "auto" and layout.on_road)
-        self.loss = rms_loss if rms else distance_loss
+        self.loss = LOSSES.get(params.model.loss, LOSSES["stepwise" if layout.on_road else "distance"])
         table = {name: tensor.numpy() for name, tensor in prepared.items()}
         augment = None if layout.on_road else params.augment
         self.windows = {part: Windows(table, table[part], layout, augment) for part in PARTS}
@@ -121,8 +119,8 @@ class Trajectory(BuiltIn):
 
     @classmethod
     def predictor(cls, params: TrajectoryParams, weights: Tensors) -> Predictor:
-        network = Network(params.model, LAYOUTS[int(weights["layout_index"])])
-        return partial(predict, restored(network, weights, "network."), params.augment.mirror)
+        network = Network(params.model, LAYOUTS[int(weights["layout_index"])].reaching(params.data.road_reach))
+        return partial(predict, restored(network, params, weights, "network"), params.augment.mirror)
 
     def example(self) -> dict[str, np.ndarray]:
         """One agent, and another that travels beside it."""
@@ -138,10 +136,10 @@ class Trajectory(BuiltIn):
         return self.network.predict(histories, self.params.augment.mirror)
 
     def _baselines(self) -> dict[str, Baseline]:
-        validation, validation_future = self._sample("validation", MAX_VALIDATION)
+        """Fitted on the training windows: those for validation are one short stretch, such as a jam that forms."""
         train, train_future = self._sample("train", MAX_FITTED)
         return {
             "constant_velocity": partial(constant_velocity, steps=self.layout.future),
-            "tuned_velocity": tuned_velocity(validation[:, 0, :, :2], validation_future, self.layout),
+            "tuned_velocity": tuned_velocity(train[:, 0, :, :2], train_future, self.layout),
             "linear": linear(train[:, 0, :, :2], train_future, self.layout),
         }

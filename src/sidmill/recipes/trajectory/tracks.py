@@ -1,6 +1,6 @@
 """Tracks of pedestrians or vehicles: the settings of each kind, a recording of them, and simulated crowds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,12 +19,17 @@ class Layout:
     reach: float  # the farthest neighbour, by that distance
     spacing: tuple[float, float]  # in metres: a usual gap between agents, across and along the heading
     pace: float  # in metres: a usual step
+    top_speeds: tuple[float, float]  # in metres a second: the range in which a recording's fastest agents lie
     metric: str
 
+    def reaching(self, metres: float) -> "Layout":
+        """With neighbours this far along the road. A jam far ahead tells how a vehicle will move in a few seconds."""
+        return replace(self, reach=metres * self.weights[1] ** 0.5) if self.on_road else self
 
-PEDESTRIANS = Layout("pedestrians", False, 2.5, 8, 12, (1.0, 1.0), 10.0, (2.0, 2.0), 0.4, "ade")
-# By these weights, the next lane is as near as 23 m ahead, and the reach is 100 m along the road.
-VEHICLES = Layout("vehicles", True, 5.0, 16, 25, (20.0, 0.5), 100 * 0.5**0.5, (3.7, 25.0), 2.0, "rmse_5s")
+
+PEDESTRIANS = Layout("pedestrians", False, 2.5, 8, 12, (1.0, 1.0), 10.0, (2.0, 2.0), 0.4, (0.6, 4), "ade")
+# By these weights, the next lane is as near as 23 m ahead, and the reach is 400 m along the road.
+VEHICLES = Layout("vehicles", True, 5.0, 16, 25, (20.0, 0.5), 400 * 0.5**0.5, (3.7, 25.0), 2.0, (10, 40), "rmse_5s")
 LAYOUTS = (PEDESTRIANS, VEHICLES)  # saved weights hold an index into this
 
 
@@ -37,6 +42,7 @@ class Recording:
     frame: np.ndarray
     points: np.ndarray  # x and y in metres, and on a road perhaps a third column: the lane, or NaN
     step: int  # frames from one position to the next
+    part: str = ""  # train, validation or test, if the user has said which
 
     def contiguous_steps(self) -> tuple[np.ndarray, np.ndarray]:
         """For each row, how many positions of its agent come before it and after it with no gap."""

@@ -13,8 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sidmill.catalog.columns import listed, quoted
-from sidmill.errors import InputError
+from sidmill.errors import InputError, listed, quoted
 from sidmill.recipes.trajectory.neighbours import neighbours
 from sidmill.recipes.trajectory.params import AugmentParams
 from sidmill.recipes.trajectory.tracks import NEIGHBOURS, Layout, Recording
@@ -42,27 +41,41 @@ def split(recordings: Sequence[Recording], layout: Layout, scene: str | None, so
     if short := [name for name, count in counts.items() if not count]:
         log.warning(f"{source}: no agent in {listed(short)} has {needed}, so nothing there is used.")
 
-    scene = _test_scene(+counts, layout, scene, source)
-    shares = SHARES_WITH_A_TEST_SCENE if scene else SHARES
     rows = np.concatenate([start + each for start, each in zip(starts, windows, strict=False)])
-    tested = np.repeat([recording.scene == scene for recording in recordings], list(map(len, windows)))
-    part = np.concatenate([by_time(*pair, layout, shares) for pair in zip(recordings, windows, strict=True)])
-    how = "time"
-    if not np.isin(range(len(shares)), part[~tested]).all():
-        how, agents = "agent, as the recordings are too short to split by time", _agents(recordings)[rows[~tested]]
-        if len(np.unique(agents)) < len(shares):
-            raise InputError(f"{source}: too little to split. Give at least {len(shares)} agents with {needed}.")
-        part[~tested] = by_agent(agents, shares)
-    part[tested] = PARTS.index("test")
-
+    if recordings[0].part:
+        part, how = (
+            np.repeat([PARTS.index(each.part) for each in recordings], list(map(len, windows))),
+            "Split as listed",
+        )
+    else:
+        part, how = _chosen_parts(recordings, windows, layout, _test_scene(+counts, layout, scene, source), source)
     parts = {name: rows[part == index] for index, name in enumerate(PARTS)}
+    if empty := [name for name in PARTS if not len(parts[name])]:
+        raise InputError(f"{source}: too little for {empty[0]}. Give more agents with {needed}.")
     sizes = ", ".join(f"{len(each):,} {name}" for name, each in parts.items())
-    held = f"Testing on scene {quoted(scene)} (data.test_scene); the rest is split" if scene else "Split"
-    log.info(f"{source}: {layout.name} at {layout.rate:g} Hz. {held} by {how}. Windows: {sizes}.")
+    log.info(f"{source}: {layout.name} at {layout.rate:g} Hz. {how}. Windows: {sizes}.")
     scenes = np.unique([recording.scene for recording in recordings], return_inverse=True)[1]
     for name in ("train", "validation"):
         parts[name] = balanced(parts[name], scenes[np.searchsorted(starts, parts[name], "right") - 1])
     return parts
+
+
+def _chosen_parts(
+    recordings: Sequence[Recording], windows: Sequence[np.ndarray], layout: Layout, scene: str | None, source: str
+) -> tuple[np.ndarray, str]:
+    """Each window's part, and how they were chosen."""
+    shares = SHARES_WITH_A_TEST_SCENE if scene else SHARES
+    tested = np.repeat([recording.scene == scene for recording in recordings], list(map(len, windows)))
+    part = np.concatenate([by_time(*pair, layout, shares) for pair in zip(recordings, windows, strict=True)])
+    how = "time"
+    if not np.isin(range(len(shares)), part[~tested]).all():
+        how, agents = "agent, as the recordings are too short to split by time", _agents(recordings, windows)[~tested]
+        if len(np.unique(agents)) < len(shares):
+            raise InputError(f"{source}: too little to split. Give at least {len(shares)} agents with whole windows.")
+        part[~tested] = by_agent(agents, shares)
+    part[tested] = PARTS.index("test")
+    held = f"Testing on scene {quoted(scene)} (data.test_scene); the rest is split" if scene else "Split"
+    return part, f"{held} by {how}"
 
 
 def balanced(rows: np.ndarray, scenes: np.ndarray) -> np.ndarray:
@@ -105,9 +118,10 @@ def by_agent(agents: np.ndarray, shares: Sequence[float]) -> np.ndarray:
     return np.repeat(range(len(shares)), [len(names) - sum(sizes), *sizes])[order]
 
 
-def _agents(recordings: Sequence[Recording]) -> np.ndarray:
-    """For each row, a number for its agent that no other recording uses."""
-    return np.cumsum(np.concatenate([np.diff(each.agent, prepend=each.agent[:1] - 1) != 0 for each in recordings]))
+def _agents(recordings: Sequence[Recording], windows: Sequence[np.ndarray]) -> np.ndarray:
+    """For each window, a number for its target that no other recording uses."""
+    targets = [each.agent[rows] for each, rows in zip(recordings, windows, strict=True)]
+    return np.cumsum(np.concatenate([np.diff(each, prepend=each[:1] - 1) != 0 for each in targets]))
 
 
 def tabulate(recordings: Sequence[Recording], layout: Layout) -> dict[str, np.ndarray]:

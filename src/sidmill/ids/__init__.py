@@ -1,1 +1,0 @@
-"""Unique assignment, stability, the release on disk, and other tools' formats."""

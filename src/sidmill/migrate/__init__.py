@@ -1,0 +1,1 @@
+"""The one place that knows of older stored formats. Each module brings one of them to today's, as it is read."""

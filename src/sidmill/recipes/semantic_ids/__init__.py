@@ -1,1 +1,0 @@
-"""A residual quantizer over item vectors: an RQ-VAE, or RQ-k-means."""

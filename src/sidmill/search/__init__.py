@@ -1,0 +1,1 @@
+"""Searching among vectors and among IDs: arrays in, arrays out."""

@@ -1,0 +1,1 @@
+from tests.reading import read, refusal, said, write  # noqa: F401
