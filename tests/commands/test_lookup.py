@@ -7,8 +7,11 @@ import polars as pl
 import pytest
 
 import sidmill
+from sidmill.commands.lookup import Finder
 from sidmill.errors import InputError
+from sidmill.release.files import parquet_bytes
 from sidmill.release.parsing import parse_id
+from sidmill.release.release import Release
 
 
 @pytest.fixture
@@ -85,7 +88,9 @@ def test_a_question_with_no_answer_says_why(releases, run):
     for words, message in [
         (["--item", "7"], 'has no item "7". Its keys are like "007"'),
         (["--item", "\udcff"], "has no item"),
-        (["--text", "hammer"], "made from vectors"),
+        (["--text", " "], "text is empty"),
+        (["--text", "hammer", "--where", "price<=3"], "Give one with --catalog"),
+        (["--item", "007", "--among", "007"], "go with --text"),
         (["--item", "007", "--id", "0"], "exactly one of"),
         ([], "exactly one of"),
     ]:
@@ -98,6 +103,8 @@ def test_an_item_that_left_the_catalog_is_called_retired(releases, run, tmp_path
     sidmill.fit(tmp_path / "fewer.parquet", previous=releases[0], train={"epochs": 1}).save(tmp_path / "next")
     with pytest.raises(InputError, match="was retired"):
         run("lookup", tmp_path / "next", "--item", "007")
+    assert "Bond" in run("lookup", releases[0], "--text", "bond 007")
+    assert "007" not in run("lookup", tmp_path / "next", "--text", "bond 007", "--among", "007", "--among", "sku-2")
 
 
 def test_free_text_finds_the_item_that_it_means_with_or_without_markup(worded, run):
@@ -109,3 +116,44 @@ def test_free_text_finds_the_item_that_it_means_with_or_without_markup(worded, r
     assert plain == marked
     with pytest.raises(InputError, match="nothing but markup"):
         run("lookup", worded, "--text", "<br>")
+
+
+def found(run, release, text, *more):
+    return [each["key"] for each in json.loads(run("lookup", release, "--text", text, "--json", *more))["matches"]]
+
+
+def test_a_search_goes_by_keywords_where_vectors_fail_and_by_vectors_where_keywords_do(worded, run):
+    assert [found(run, worded, text)[0] for text in ("cho", "sweets", "eye makeup")] == ["chocolate"] * 2 + ["mascara"]
+    answer = json.loads(run("lookup", worded, "--text", "Green tea", "--json"))
+    assert answer["codes"] == sidmill.load(worded).encode("Green tea").tolist()
+    assert answer["matches"][0]["similarity"] == pytest.approx(1, abs=0.02)
+
+
+def test_a_release_with_no_titles_is_searched_by_its_vectors(worded):
+    release = sidmill.load(worded)
+    files = {name: release.file(name) for name in release.manifest["files"]}
+    files["items.parquet"] = parquet_bytes(release.table("items").with_columns(title=pl.lit(None, pl.String)))
+    best = Finder(Release(release.manifest, files)).near("sweets", 1)["matches"][0]
+    assert (best["key"], best["title"]) == ("chocolate", None)
+
+
+def test_a_release_with_no_encoder_is_searched_by_keywords(releases, vectors, run, tmp_path):
+    answer = json.loads(run("lookup", releases[0], "--text", "bonds", "--json"))
+    assert [(each["key"], each["similarity"]) for each in answer["matches"]] == [("007", None)]
+    assert run("lookup", releases[0], "--text", "hammer") == ""
+    model = {"kind": "rqkmeans", "codebook_sizes": [16, 16]}
+    sidmill.fit(vectors, model=model, train={"epochs": 1}).save(tmp_path / "bare")
+    with pytest.raises(InputError, match="only its keys can be searched"):
+        run("lookup", tmp_path / "bare", "--text", "hammer")
+
+
+def test_filters_take_items_out_of_a_search_and_leave_the_order(worded, run, tmp_path):
+    (stock := tmp_path / "stock.csv").write_text("sku,price\nhammer,$30\ndrill,$90\ntea,$4\nmascara,$9\n")
+    ranked = found(run, worded, "drill")
+    for filters, passing in [
+        (["--exclude", "drill", "--exclude", "nobody"], set(ranked) - {"drill"}),
+        (["--among", "tea", "--among", "hammer"], {"tea", "hammer"}),
+        (["--catalog", stock, "--where", "price<=30", "--exclude", "tea"], {"hammer", "mascara"}),
+        (["--catalog", stock, "--where", "price>=100"], set()),
+    ]:
+        assert found(run, worded, "drill", *filters) == [key for key in ranked if key in passing]

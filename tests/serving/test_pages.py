@@ -182,7 +182,7 @@ def test_a_recommenders_report_has_its_figures_its_nights_and_its_lists(reader, 
     assert reader.accessibility_faults() == []
 
 
-def test_both_pages_find_retails_titles_alike(reader, data, tmp_path):
+def test_both_pages_put_the_same_of_retails_titles_first(reader, data, tmp_path):
     records = json.loads((data / "retail/Retail.item.json").read_bytes()).values()
     titles = [" ".join(each["title"].split()) for each in records]
     vectors = np.load(data / "retail/Retail.emb-minilm-td.npy")[:, :16].astype(np.float32)
@@ -202,5 +202,6 @@ def test_both_pages_find_retails_titles_alike(reader, data, tmp_path):
             for query, wanted in expected.items():
                 reader.search(query)
                 reader.until("!document.querySelector('[aria-busy=true]')")
-                assert sorted(reader.each("#results .title")) == wanted
+                shown = reader.each("#results .title")
+                assert sorted(shown[: len(wanted)] if page == address else shown) == wanted
             assert reader.each("#no-model h2") == ["No recommendations"] * (page == address)

@@ -12,6 +12,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 import httpx
+import polars as pl
 import pytest
 from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
@@ -48,12 +49,49 @@ def test_any_key_can_be_looked_up(client, releases):
 
 def test_a_search_gives_the_exact_key_first_and_takes_any_text(client):
     def keys(query, **more):
-        return [each["key"] for each in client.get("/search", params={"q": query, **more}).json()["matches"]]
+        return [each["key"] for each in client.post("/search", json={"text": query, **more}).json()["matches"]]
 
     assert keys("sku-7", limit=3) == ["sku-7", "sku-70", "sku-71"]
-    assert keys("ITEM, 7") == ["sku-7"]
+    assert keys("ITEM, 7")[0] == "sku-7"
+    assert keys("sku-7", limit=2, exclude=["sku-7", "sku-70"]) == ["sku-71", "sku-72"]
+    assert keys("sku-7", among=["sku-8", "007"]) == ["sku-8"]
     assert keys("a/b c?é")[0] == "a/b c?é"
-    assert [keys(query) for query in ("", '"', "\\p{L}+ [", "\0", "ﷺ" * 200)] == [[]] * 5
+    assert [keys(query) for query in ("", '"', "\\p{L}+ [", "\0", "ﷺ" * 100_000)] == [[]] * 5
+
+
+def test_a_search_follows_the_stock_and_the_release_with_no_recommender(releases, named, tmp_path):
+    promote(tmp_path / "champion", releases[0])
+    (stock := tmp_path / "stock.csv").write_text("sku,in_stock\nsku-1,yes\nsku-2,yes\nsku-3,no\n")
+    follower = Follower(tmp_path / "champion", catalog=stock)
+    client = TestClient(create_app(follower))
+
+    def after_a_look():
+        follower.look()
+        reply = client.post("/search", json={"text": "sku", "where": {"in_stock": True}})
+        return {each["key"] for each in reply.json()["matches"]}
+
+    assert after_a_look() == {"sku-2"}
+    stock.write_text("sku,in_stock\nsku-1,yes\nsku-3,yes\nsku-70,yes\n")
+    assert after_a_look() == {"sku-3", "sku-70"}
+    promote(tmp_path / "champion", named)
+    assert after_a_look() == {"sku-1", "sku-3"}
+
+
+def test_a_server_that_lacks_the_encoder_searches_by_keywords_until_it_has_it(fit, small_encoder, tmp_path):
+    folder = shutil.copytree(small_encoder, tmp_path / "encoder")
+    items = pl.DataFrame({"key": [*"123456"], "title": [*"abcdef"]})
+    fit(items, {"encoder.name": str(folder), "model.codebook_sizes": [2, 4]}).save(tmp_path / "release")
+    folder.rename(tmp_path / "away")
+    client = TestClient(create_app(Follower(tmp_path / "release")))
+
+    def matches():
+        found = client.post("/search", json={"text": "c"}).json()["matches"]
+        return found[0]["key"], found[0]["similarity"] is not None
+
+    assert matches() == ("3", False)
+    (tmp_path / "away").rename(folder)
+    assert client.post("/encode", json={"texts": ["c"]}).status_code == 200
+    assert matches() == ("3", True)
 
 
 def test_the_pages_of_a_prefix_hold_each_of_its_items_once(client, releases):
@@ -88,6 +126,7 @@ def test_the_schema_describes_the_replies_and_no_page_loads_from_elsewhere(clien
         ("OneItem", client.get("/items/007").json()),
         ("Branch", branch),
         ("Item", branch["matches"][0]),
+        ("Match", client.post("/search", json={"text": "007"}).json()["matches"][0]),
         ("Health", client.get("/health").json()),
         ("Encoding", client.post("/encode", json={"vectors": [[0] * 8]}).json()["results"][0]),
     ]:
@@ -104,7 +143,9 @@ JSON = {"content-type": "application/json"}
         ("/items/nobody", {}, 404, 'no item "nobody"'),
         ("/ids/4", {}, 422, "<a_0> to <a_3>"),
         ("/ids/0?limit=1001", {}, 422, "limit"),
-        (f"/search?q={'a' * 201}", {}, 422, "at most 200"),
+        ("/search", {"json": {"text": "a" * 100_001}}, 422, "limit of 100,000"),
+        ("/search", {"content": b'{"text": "\\ud800"}', "headers": JSON}, 422, "nicode"),
+        ("/search", {"json": {"text": "item", "where": {"in_stock": True}}}, 422, "--catalog"),
         ("/nowhere", {}, 404, "openapi.json"),
         ("/health", {"headers": {"host": "elsewhere.example"}}, 421, "localhost"),
         ("/encode", {"json": {}}, 422, 'either "texts" or "vectors"'),
@@ -127,7 +168,7 @@ JSON = {"content-type": "application/json"}
     ],
 )
 def test_a_refusal_names_its_cause_and_the_release(client, releases, path, options, status, words):
-    reply = client.request("POST" if path == "/encode" else "GET", path, **options)
+    reply = client.request("POST" if path in ("/encode", "/search") else "GET", path, **options)
     assert (reply.status_code, words in reply.json()["error"]) == (status, True), reply.text
     assert reply.json()["release"] == reply.headers["sidmill-release"] == sidmill.load(releases[0]).name
 

@@ -153,6 +153,6 @@ def test_a_search_takes_the_query_prompt_and_encode_the_documents(sources, fit, 
     encoder = {"name": str(small_encoder), "prompt": "a ", "query_prompt": "a a ", "precision": "float32"}
     frame = pl.DataFrame({"id": titles, "title": titles, "brand": "x"})
     release = fit(frame, {"encoder": encoder, "data.sources": sources, "model.codebook_sizes": [4, 8]})
-    found = Finder(release).near("b", 1)
-    assert found["matches"][0]["key"] == "a b"
+    found = Finder(release).near("b", len(titles))
+    assert max(found["matches"], key=lambda each: each["similarity"])["key"] == "a b"
     assert found["codes"] == release.encode("b").tolist()

@@ -16,7 +16,7 @@ import numpy as np
 import polars as pl
 
 from sidmill.catalog import columns
-from sidmill.catalog.key_lists import as_list
+from sidmill.catalog.key_lists import as_keys, as_list
 from sidmill.catalog.keys import find_rows, whole
 from sidmill.errors import InputError, listed, quoted
 from sidmill.params.data import DataParams
@@ -44,7 +44,7 @@ class ItemColumns:
         rows = max(found, key=lambda rows: rows.drop_nulls().n_unique())
         if not (known := rows.drop_nulls().n_unique()):
             raise InputError(
-                f"{table.path}: {listed(key_columns)} holds no key of the recommender's, which look like "
+                f"{table.path}: {listed(key_columns)} holds no key of the release's, which look like "
                 f'{quoted(keys[0])}. Give the keys in a column named "key".'
             )
         if known < len(keys):
@@ -87,6 +87,21 @@ class ItemColumns:
         mask = np.zeros(self._size, bool)
         mask[self._items[rows]] = True
         return mask
+
+
+def allowed_items(
+    rows: Mapping[str, int], catalog: ItemColumns | None, exclude: Any, among: Any, where: Mapping[str, Any] | None
+) -> np.ndarray | None:
+    """A mask of the items that pass a request's filters, or None if it has none. Keys that `rows` lacks are ignored."""
+    if where is not None and where != {} and not catalog:
+        raise InputError("where needs a table of the items' columns. Give one with --catalog or with_catalog.")
+    if among is None and exclude is None and not where:
+        return None
+    allowed = np.full(len(rows), among is None)
+    for name, keys in (("among", among), ("exclude", exclude)):
+        if keys is not None:
+            allowed[[rows[key] for key in as_keys(keys, name) if key in rows]] = name == "among"
+    return allowed & catalog.passing(where) if where and catalog else allowed
 
 
 class _Column:

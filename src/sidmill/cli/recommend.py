@@ -1,15 +1,14 @@
 """`sidmill recommender fit`, `sidmill recommender evaluate` and `sidmill recommend`."""
 
 import json
-import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sidmill.cli.add import KEYS
+from sidmill.cli.filters import Among, CatalogFile, Exclude, Where, read_filters
 from sidmill.cli.options import AsJson, Out, ParamsFile, ReleasePath, Settings
-from sidmill.errors import InputError, quoted
+from sidmill.errors import InputError
 from sidmill.storage import check_outside
 
 if TYPE_CHECKING:
@@ -74,15 +73,13 @@ def recommend(
     top: Annotated[int, typer.Option(metavar="N", min=1, max=1000, help="How many items each.")] = 10,
     slot: Annotated[str, typer.Option(metavar="NAME", help="next, new, again, basket or similar.")] = "next",
     filter_seen: Annotated[bool | None, typer.Option(help="Leave out the history's own items.")] = None,
-    exclude: Annotated[list[str] | None, typer.Option(metavar="KEY", help=f"An item to leave out. {KEYS}")] = None,
+    exclude: Exclude = None,
     exclude_by_user: Annotated[
         str | None, typer.Option(metavar="FILE", help="A table of users and the items to leave out for each.")
     ] = None,
-    among: Annotated[list[str] | None, typer.Option(metavar="KEY", help=f"An item to choose from. {KEYS}")] = None,
-    catalog: Annotated[str | None, typer.Option(metavar="FILE", help="The items' columns, for --where.")] = None,
-    where: Annotated[
-        list[str] | None, typer.Option(metavar="COLUMN=VALUE", help="Or COLUMN>=N or COLUMN<=N. May be repeated.")
-    ] = None,
+    among: Among = None,
+    catalog: CatalogFile = None,
+    where: Where = None,
     per_prefix: Annotated[
         list[int] | None, typer.Option(metavar="N", help="The most items with one first code. Repeat for later levels.")
     ] = None,
@@ -102,7 +99,7 @@ def recommend(
         if out.suffix != ".parquet" or out.is_dir() or out.resolve() in inputs:
             raise InputError(f"--out {out}: name a .parquet file other than the inputs.")
         check_outside(out)
-    conditions = _conditions(where or [])
+    filters = read_filters(exclude, among, where)
     from sidmill.params import gather
 
     given = gather(params, settings)
@@ -110,10 +107,8 @@ def recommend(
     from sidmill.commands.recommend import Recommender, answer
     from sidmill.commands.recommend_all import recommend_all
     from sidmill.recommender.slots import Slot
-    from sidmill.tables.files import listed_keys
 
     wanted = Slot.parse(slot, top, filter_seen, per_prefix, new_items)
-    filters = listed_keys(exclude) if exclude else None, listed_keys(among) if among else None, conditions
     loaded = Recommender.load(model).on(release) if release else Recommender.load(model)
     loaded = loaded.with_catalog(catalog, given) if catalog else loaded
     if out:
@@ -123,26 +118,6 @@ def recommend(
         typer.echo(f"Wrote {out}, with recommendations for {users:,} users.{note}", err=True)
     else:
         _show(loaded, answer(loaded, [keys or ()], wanted, *filters, details=True), top, details, as_json)
-
-
-def _conditions(given: list[str]) -> dict[str, Any]:
-    """Several values of one column are alternatives."""
-    conditions: dict[str, Any] = {}
-    for text in given:
-        if not (parts := re.fullmatch(r"([^<>=!]+)(=|[<>]=)(?!=)(.+)", text)):
-            raise InputError(f"--where {quoted(text)}: write COLUMN=VALUE, COLUMN>=N or COLUMN<=N.")
-        name, test, value = map(str.strip, parts.groups())
-        condition = conditions.setdefault(name, [] if test == "=" else {})
-        if isinstance(condition, list) != (test == "="):
-            raise InputError(f"--where: give {quoted(name)} either values or a range.")
-        if test == "=":
-            condition.append(value)
-            continue
-        try:
-            condition["min" if test == ">=" else "max"] = float(value)
-        except ValueError:
-            raise InputError(f"--where {quoted(text)}: {test} needs a number.") from None
-    return conditions
 
 
 def _show(recommender: "Recommender", answer: "Answer", top: int, details: bool, as_json: bool) -> None:

@@ -25,11 +25,9 @@ def serve(
     log_json: Annotated[bool, typer.Option("--log-json", help="Log as JSON, with a line for each request.")] = False,
     log_lists: Annotated[Path | None, typer.Option(metavar="FILE", help="Append each list that is served.")] = None,
 ) -> None:
-    """Answer look-ups, encode and recommend over HTTP."""
+    """Answer look-ups, search, encode and recommend over HTTP."""
     if not all(map(find_spec, ["fastapi", "gunicorn", "prometheus_client", "pythonjsonlogger", "uvicorn"])):
         raise InputError('sidmill serve needs the serve extra: pip install "sidmill[serve]".')
-    if catalog and not recommender:
-        raise InputError("--catalog is for filtering recommendations. Give --recommender too.")
     if workers > 1:  # before numpy, torch and Polars are imported
         divide_threads(workers)
         prepare_for_workers()

@@ -1,23 +1,26 @@
 """Questions to a release, for `sidmill lookup` and `sidmill serve`. Only text needs torch."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import polars as pl
 
+from sidmill.catalog.item_columns import ItemColumns, allowed_items
 from sidmill.catalog.items import Catalog
+from sidmill.commands.search import Searcher
 from sidmill.errors import InputError, quoted
 from sidmill.evaluate.summary import printable
 from sidmill.ids import tokens
+from sidmill.params.data import DataParams
 from sidmill.release.changes import changes, fate, of_item, told
-from sidmill.release.content import content_from_ids, stored_content
 from sidmill.release.encoding import codes_for, embed_for
 from sidmill.release.parsing import parse_id
 from sidmill.release.release import Release, prefix_levels
 from sidmill.search.trie import Trie
-from sidmill.search.words import folded, word_matches
 from sidmill.tables.matrices import checked
 from sidmill.tables.text import clean
 
@@ -36,17 +39,31 @@ class Finder:
         self._keys = release.table("ids")["key"]
         self._titles = pl.read_parquet(release.file("items.parquet"), columns=["title"])["title"]
         self._rows: dict[str, int] | None = None
+        self.catalog: ItemColumns | None = None
+        sources = [each["kind"] for each in release.manifest["sources"]]
+        self.embeds = "text" in sources if sources else bool(release.manifest["encoder"])
+        self.encoder_missing = False  # a server then searches by keywords, and does not wait for it each time
 
     def warm(self) -> None:
         """Build the tables that repay their cost over many questions."""
-        self._rows = {key: row for row, key in enumerate(self._keys)}
+        self._rows = self._all_rows()
         self._titles, self._keys = self._titles.rechunk(), self._keys.rechunk()
         self._trie.rows(())
         self.changes("")
+        self._searcher.search("", None, 1)
+
+    def with_catalog(self, catalog: ItemColumns | str | Path) -> "Finder":
+        """The same, with a table of the items' columns for `where` to test."""
+        made = copy(self)
+        if not isinstance(catalog, ItemColumns):
+            params = DataParams(key_column=next(iter(self.release.manifest["columns"].get("key", ())), None))
+            catalog = ItemColumns.read(catalog, params, self._keys)
+        made.catalog = catalog
+        return made
 
     def item(self, key: str) -> dict[str, Any]:
         try:
-            row = self._keys.index_of(key) if self._rows is None else self._rows.get(key)
+            row = self._row(key)
             if row is not None:
                 return {"release": self.release.name, **self._item(row)}
             past = told(self.changes(key))
@@ -59,12 +76,6 @@ class Finder:
         """What happened to the item since the parent release, and the IDs that it had before that."""
         return of_item(self._changes, key)
 
-    def search(self, text: str, limit: int) -> dict[str, Any]:
-        """The item with the key `text`, and then those whose title or key has its words, best first."""
-        keyed = self._keys.index_of(text.strip())
-        rows = dict.fromkeys([*([] if keyed is None else [keyed]), *word_matches(self._searchable, text, limit)])
-        return {"release": self.release.name, "matches": [self._item(row) for row in list(rows)[:limit]]}
-
     def under(self, text: str, limit: int, offset: int = 0) -> dict[str, Any]:
         """The items whose IDs are, or start with, the tokens in `text`, in order of ID."""
         prefix = parse_id(text, self.release.manifest["codebook_sizes"])
@@ -75,23 +86,40 @@ class Finder:
         matches = [self._item(row) for row in rows[offset : offset + limit].tolist()]
         return {"release": self.release.name, "prefix": tokens(prefix), "items": len(rows), "matches": matches}
 
-    def near(self, text: str, limit: int) -> dict[str, Any]:
-        """The codes that an item with this text would have, and the items that best answer it as a search query."""
-        vector, tokenizer = self._embedded([text]), self.release.tokenizer
-        query = self._embedded([text], query=True)[0]
-        content = stored_content(self.release) or content_from_ids(self.release)
-        similarities, rows = content.search(query, max(limit, 1))
-        matches = [
-            self._item(int(row)) | {"similarity": round(float(similarity), 4)}  # text vectors have unit length
-            for row, similarity in zip(rows[:limit], similarities, strict=False)
-        ]
-        # A text has no values for any prefix columns, so it is shown under those of the nearest item.
-        prefix = self.release.ids[rows[0], : prefix_levels(self.release)].tolist()
-        return {
-            "release": self.release.name,
-            **_spelled(prefix + tokenizer.encode(vector)[0].tolist()),
-            "matches": matches,
-        }
+    def search(
+        self, text: str, limit: int, exclude: Any = None, among: Any = None, where: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """The item with the key `text`, and then those that best answer it as a query. The filters apply to both."""
+        words, allowed = _cleaned([text])[0], None
+        if exclude is not None or among is not None or where:
+            allowed = allowed_items(self._rows or self._all_rows(), self.catalog, exclude, among, where)
+        by_meaning = words and self.embeds and not self.encoder_missing
+        vector = self._embedded([text], query=True)[0] if by_meaning else None
+        keyed = [row for row in [self._row(text.strip())] if row is not None and (allowed is None or allowed[row])]
+        rows = list(dict.fromkeys([*keyed, *self._searcher.search(words, vector, limit, allowed).tolist()]))[:limit]
+        similarities = [None] * len(rows)
+        if vector is not None:  # text vectors have unit length
+            similarities = (
+                self._searcher.content.similarities(vector, np.array(rows, int)).astype(float).round(4).tolist()
+            )
+        matches = [self._item(row) | {"similarity": each} for row, each in zip(rows, similarities, strict=True)]
+        return {"release": self.release.name, "matches": matches}
+
+    def near(self, text: str, limit: int, *filters: Any) -> dict[str, Any]:
+        """`search`, with the codes that an item with this text would have, if the release has a text encoder."""
+        _check_filled(_cleaned([text]))
+        found = self.search(text, limit, *filters)
+        if not self.embeds and not found["matches"] and not self._titles.is_not_null().any():
+            raise NotFound(
+                f"Release {self.release.name} was made from vectors and has no titles, so only its keys can be "
+                f"searched, which are like {quoted(self._keys[0])}. Fit it from a table with a column of titles."
+            )
+        if not self.embeds or not found["matches"]:
+            return found
+        # A text has no values for any prefix columns, so it is shown under those of the best item.
+        prefix = found["matches"][0]["codes"][: prefix_levels(self.release)]
+        codes = prefix + self.release.tokenizer.encode(self._embedded([text]))[0].tolist()
+        return {"release": self.release.name, **_spelled(codes), "matches": found["matches"]}
 
     def encode(
         self,
@@ -115,15 +143,16 @@ class Finder:
         return {"release": self.release.name, "results": results}
 
     def _embedded(self, texts: Sequence[str], query: bool = False) -> np.ndarray:
-        if max(map(len, texts)) > MAX_TEXT_CHARACTERS:
-            raise InputError(f"A text is over the limit of {MAX_TEXT_CHARACTERS:,} characters. Give its start.")
-        try:
-            cleaned = clean(pl.Series(texts, dtype=pl.String))
-        except (UnicodeError, TypeError):
-            raise InputError("A text is not valid Unicode. Give it as UTF-8.") from None
-        if (cleaned == "").any():
-            raise InputError("A text is empty, or nothing but markup. Give some words.")
-        return embed_for(self.release, Catalog(cleaned, cleaned), query=query)
+        _check_filled(cleaned := _cleaned(texts))
+        vectors = embed_for(self.release, Catalog(cleaned, cleaned), query=query)
+        self.encoder_missing = False
+        return vectors
+
+    def _row(self, key: str) -> int | None:
+        return self._keys.index_of(key) if self._rows is None else self._rows.get(key)
+
+    def _all_rows(self) -> dict[str, int]:
+        return {key: row for row, key in enumerate(self._keys)}
 
     def _item(self, row: int) -> dict[str, Any]:
         return {"key": self._keys[row], **_spelled(self.release.ids[row].tolist()), "title": self._titles[row]}
@@ -137,8 +166,8 @@ class Finder:
         return changes(self.release)
 
     @cached_property
-    def _searchable(self) -> pl.Series:
-        return folded(self._titles.fill_null("")) + "\n" + folded(self._keys)
+    def _searcher(self) -> Searcher:
+        return Searcher(self.release)
 
 
 def describe(answer: Mapping[str, Any]) -> str:
@@ -152,6 +181,20 @@ def describe(answer: Mapping[str, Any]) -> str:
     if "matches" in answer and "id" in answer:
         lines.insert(0, f"The text's codes are {''.join(answer['id'])}. The nearest items:")
     return "\n".join(line.rstrip("\t") for line in lines)
+
+
+def _cleaned(texts: Sequence[str]) -> pl.Series:
+    if max(map(len, texts)) > MAX_TEXT_CHARACTERS:
+        raise InputError(f"A text is over the limit of {MAX_TEXT_CHARACTERS:,} characters. Give its start.")
+    try:
+        return clean(pl.Series(texts, dtype=pl.String))
+    except (UnicodeError, TypeError):
+        raise InputError("A text is not valid Unicode. Give it as UTF-8.") from None
+
+
+def _check_filled(cleaned: pl.Series) -> None:
+    if (cleaned == "").any():
+        raise InputError("A text is empty, or nothing but markup. Give some words.")
 
 
 def _spelled(codes: list[int]) -> dict[str, Any]:

@@ -89,11 +89,21 @@ class Content:
             full[part] = self.centre + (self.vectors[part] * self.scales[part, None] * self.spreads) @ self.axes
         return full
 
-    def search(self, vector: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """The highest dot products of a full vector with the items', as far as those are kept, and their rows."""
-        along = (self.axes @ vector * self.spreads).astype(np.float32)
-        scores, rows = scan(along[None], self.vectors, count, scales=self.scales)
-        return self.centre @ vector + scores[0], rows[0]
+    def search(self, vector: np.ndarray, count: int, among: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The highest `similarities` of the items in the mask `among`, and their rows."""
+        scores, rows = scan(self._along(vector)[None], self.vectors, count, among=among, scales=self.scales)
+        return self.centre @ vector + scores[rows >= 0], rows[rows >= 0]
+
+    def similarities(self, vector: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """The dot products of a full vector with those of the items `rows`, as far as they are kept."""
+        return self.centre @ vector + (self.vectors[rows] @ self._along(vector)) * self.scales[rows]
+
+    def deviation(self, vector: np.ndarray) -> float:
+        """About the standard deviation of all the items' `similarities`, as their whitened vectors have one of 1."""
+        return float(np.linalg.norm(self._along(vector))) or 1.0
+
+    def _along(self, vector: np.ndarray) -> np.ndarray:
+        return (self.axes @ vector * self.spreads).astype(np.float32)
 
     def to_bytes(self) -> bytes:
         tensors = {POPULAR if name == "popular" else name: values for name, values in vars(self).items()}

@@ -29,7 +29,6 @@ from sidmill.version import __version__
 MAX_MATCHES = 1000
 MAX_HISTORIES = 1000
 MAX_DETAILS = 20_000
-MAX_QUERY_CHARACTERS = 200
 QUICK_WORK = 2**22  # multiplications, about a millisecond's: less is not worth handing to a thread
 
 Vector = Annotated[list[float], Field(fail_fast=True)]
@@ -61,7 +60,20 @@ class Batch(Body):
         return self
 
 
-class Question(Body):
+class Filters(Body):
+    among: Keys | None = Field(default=None, description="The only keys that may be given.")
+    where: dict[str, Any] | None = Field(
+        default=None, description='For columns of the catalog: a value, a list of values, or {"min": 1, "max": 9}.'
+    )
+
+
+class Search(Filters):
+    text: str = Field(description="Words, or a key. No character has a special meaning.")
+    limit: int = Field(default=20, ge=1, le=MAX_MATCHES)
+    exclude: Keys | None = Field(default=None, description="Keys that may not be given.")
+
+
+class Question(Filters):
     histories: Annotated[list[History], Field(min_length=1, max_length=MAX_HISTORIES, fail_fast=True)] = Field(
         description='Each is a list of keys, or of events: {"key", "time", "type", "order"} with at least a key.'
     )
@@ -69,10 +81,6 @@ class Question(Body):
     slot: Literal["next", "new", "again", "basket", "similar"] = "next"
     exclude: Keys | Annotated[list[Keys], Field(fail_fast=True)] | None = Field(
         default=None, description="Keys that no history may be given, or a list of them for each history."
-    )
-    among: Keys | None = Field(default=None, description="The only keys that may be given.")
-    where: dict[str, Any] | None = Field(
-        default=None, description='For columns of the catalog: a value, a list of values, or {"min": 1, "max": 9}.'
     )
     filter_seen: bool | None = Field(default=None, description="Whether to leave out a history's own items.")
     per_prefix: int | Annotated[list[int], Field(fail_fast=True)] | None = Field(
@@ -124,8 +132,12 @@ class Branch(Reply):
     matches: list[Item]
 
 
+class Match(Item):
+    similarity: float | None = Field(description="Of its vector to the text's. Null in a search by keywords alone.")
+
+
 class Matches(Reply):
-    matches: list[Item]
+    matches: list[Match]
 
 
 class Encoding(Codes):
@@ -206,14 +218,10 @@ def create_app(
         """The item with an ID, or the items under a prefix, written as `12,3` or as `<a_12><b_3>`."""
         return JSONResponse(_finder(request).under(tokens, limit, offset))
 
-    @app.get("/search", response_model=Matches)
-    def search(
-        request: Request,
-        q: Annotated[str, Query(max_length=MAX_QUERY_CHARACTERS)],
-        limit: Annotated[int, Query(ge=1, le=MAX_MATCHES)] = 20,
-    ) -> JSONResponse:
-        """The items whose title or key has the words of `q`, best first. Case, accents and punctuation are ignored."""
-        return JSONResponse(_finder(request).search(q, limit))
+    @app.post("/search", response_model=Matches)
+    def search(request: Request, asked: Search) -> JSONResponse:
+        """The items that best answer a text, by its keywords and its meaning."""
+        return JSONResponse(_finder(request).search(asked.text, asked.limit, asked.exclude, asked.among, asked.where))
 
     @app.post("/encode", response_model=Encodings)
     async def encode(request: Request, batch: Batch) -> JSONResponse:

@@ -137,8 +137,7 @@ class Follower:
             self._catalog_fault = self._take_up(self.catalog, lambda: self._with_catalog(self.served))
         if (state := self._state()) != self._seen:
             self._seen, paired = state, bool(self.recommender and self.recommender.is_symlink())
-            before = self.served.recommender
-            self._fault = self._take_up(self.path, lambda: _ready(self.path, self.recommender, paired, before))
+            self._fault = self._take_up(self.path, lambda: _ready(self.path, self.recommender, paired, self.served))
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -175,9 +174,11 @@ class Follower:
         return None
 
     def _with_catalog(self, served: Served) -> Served:
-        if not self.catalog or not served.recommender:
+        if not self.catalog:
             return served
-        return replace(served, recommender=served.recommender.with_catalog(self.catalog))
+        recommender = served.recommender and served.recommender.with_catalog(self.catalog)
+        finder = served.finder.with_catalog((recommender and recommender._catalog) or self.catalog)
+        return replace(served, finder=finder, recommender=recommender)
 
     def _share(self, served: Served) -> Served:
         if self._shared:
@@ -204,10 +205,10 @@ def _file_state(path: Path) -> object:
     return folder, {name: (stat.st_ino, stat.st_size, stat.st_ctime_ns) for name, stat in stats.items()}
 
 
-def _ready(path: Path, model: Path | None, paired: bool, before: "Recommender | None" = None) -> Served:
+def _ready(path: Path, model: Path | None, paired: bool, before: Served | None = None) -> Served:
     """The release and the recommender, with all that their first request would otherwise wait for.
 
-    The catalog of the recommender `before` passes on to this one.
+    The catalog of what was served `before` passes on to these.
     """
     release, recommender = load(path), None
     if model:
@@ -219,14 +220,17 @@ def _ready(path: Path, model: Path | None, paired: bool, before: "Recommender | 
                 f"{model} is a recommender of release {recommender.release}, but {path} is release {release.name}. "
                 "Both are taken up once they agree."
             )
-        recommender = ready_to_serve(recommender.on(release), before)
+        recommender = ready_to_serve(recommender.on(release), before and before.recommender)
     finder = Finder(release)
+    if before and (catalog := before.finder.catalog):
+        finder.catalog = recommender._catalog if recommender else catalog.on(release.table("ids")["key"])
     finder.warm()
     prefixes = [[level["values"][0] for level in release.manifest["prefixes"]]]
     finder.encode(None, [release.tokenizer.centre.tolist()], prefixes)
-    if release.manifest["encoder"] and release.manifest["encoder"]["revision"]:  # images alone need no text encoder
+    if finder.embeds:
         try:
-            finder.encode(["ready"], None, prefixes)
+            finder.search("ready", 1)
         except SidmillError as error:
-            log.warning(f"{error} Until then, release {release.name} answers all but texts.")
+            finder.encoder_missing = True
+            log.warning(f"{error} Until then, release {release.name} encodes no texts, and searches by keywords alone.")
     return Served(finder, recommender, min(file.stat().st_mtime for file in (model or path).iterdir()))

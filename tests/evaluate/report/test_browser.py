@@ -240,7 +240,7 @@ def test_a_search_for_an_old_id_or_a_retired_item_says_what_happened_and_why(vis
 
 
 @in_chromium_alone
-def test_titles_are_searched_whole_and_without_punctuation_as_the_server_does(visit, films):
+def test_titles_are_searched_whole_and_without_punctuation_and_the_server_puts_them_first(visit, films):
     reader, finder = visit(films), Finder(sidmill.load(films))
     for query, keys in {
         "wall-e": ["12", "13"],
@@ -253,7 +253,8 @@ def test_titles_are_searched_whole_and_without_punctuation_as_the_server_does(vi
         "(.*": [],
     }.items():
         reader.search(query)
-        assert reader.each("#results .key bdi") == keys == [each["key"] for each in finder.search(query, 9)["matches"]]
+        assert reader.each("#results .key bdi") == keys
+        assert {each["key"] for each in finder.search(query, 9)["matches"][: len(keys)]} == set(keys)
 
 
 def test_the_search_takes_what_lookup_does_with_an_exact_key_first(visit, films):

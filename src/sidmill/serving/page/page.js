@@ -103,7 +103,7 @@ async function showHealth() {
 
 function showResults() {
   const query = view.q.trim();
-  const words = () => ask(`search?${new URLSearchParams({ q: query, limit: MATCHES })}`);
+  const words = () => ask("search", { text: query, limit: MATCHES });
   const noItems = (error) => (error instanceof Refusal ? { matches: [], note: error.message } : Promise.reject(error));
   const question = /^<[a-z]_\d+>/.test(query) ? askBranch(query, MATCHES).catch(noItems) : query ? words() : { matches: [] };
   listing = answer(byId("finder"), question, ({ matches, note }) => {
@@ -212,7 +212,7 @@ function lock() {
 async function start() {
   await showHealth();
   if (!byId("guard").hidden && !sessionStorage.token) return lock();
-  await ask("search?q="); // which tries the token
+  await ask("search", { text: "" }); // which tries the token
   [byId("guard").hidden, byId("desk").hidden, view] = [true, false, {}];
   show();
   search.focus({ preventScroll: true });
