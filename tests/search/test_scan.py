@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from sidmill.search import scan as scanning
-from sidmill.search.scan import best_places, scan
+from sidmill.search.scan import best_places, rising_order, scan
 
 
 @pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
@@ -36,3 +36,9 @@ def test_each_owner_gets_its_best_places_and_then_minus_one(convert):
     owners, scores = np.array([0, 0, 0, 0, 2, 2]), np.array([-1.5, 2, -0.25, 1, -np.inf, -3], np.float32)
     places = best_places(convert(owners), convert(scores), 4, 3)
     assert places.tolist() == [[1, 3, 2], [-1, -1, -1], [5, -1, -1], [-1, -1, -1]]
+
+
+@pytest.mark.parametrize("most", [9, 2**40, 2**62])
+def test_the_rising_order_is_that_of_a_stable_sort_however_large_the_keys(most):
+    keys = np.random.default_rng(0).integers(-most, most, 1000).repeat(3)
+    np.testing.assert_array_equal(rising_order(keys), np.argsort(keys, kind="stable"))

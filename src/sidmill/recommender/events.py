@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from functools import partial
-from itertools import chain, count
+from itertools import chain, count, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,10 +27,10 @@ class Asked(NamedTuple):
 
 
 class _Events(NamedTuple):
-    """One history's columns."""
+    """The columns of all the histories, laid end to end."""
 
     keys: list[str]
-    times: np.ndarray  # NaN if it has none
+    times: np.ndarray  # NaN in a history that has none
     weights: np.ndarray  # likewise, and 0 for a return
     orders: np.ndarray  # a number for each order that it names, and otherwise NaN
 
@@ -38,11 +38,10 @@ class _Events(NamedTuple):
 def read_histories(given: Any, rows: Mapping[str, int], event_weights: Mapping[str, float]) -> Asked:
     """`rows` has each key's item. The types of event count as they did in the log, by its `event_weights`."""
     weighing = {name.lower(): weight for name, weight in event_weights.items()}
-    histories = [_events(history, weighing) for history in as_list(given, "histories")]
-    keys = [key for history in histories for key in history.keys]
-    items = np.array([rows.get(key, -1) for key in keys], np.int64)
-    owner, _ = spans(np.array([len(history.keys) for history in histories], np.int64))
-    times, weights, orders = np.hstack([np.empty((3, 0)), *(history[1:] for history in histories)])
+    histories = [_entries(history) for history in as_list(given, "histories")]
+    owner, _ = spans(np.array([*map(len, histories)], np.int64))
+    keys, times, weights, orders = _events([*chain.from_iterable(histories)], owner, weighing)
+    items = np.array([*map(rows.get, keys, repeat(-1))], np.int64)
 
     returned: list[list[int]] = [[] for _ in histories]
     for row in np.flatnonzero((items >= 0) & (weights == 0)):
@@ -71,8 +70,11 @@ def as_seconds(text: str) -> float | None:
     return number / next((unit for unit in UNITS.values() if UNIX_SECONDS[0] <= number / unit <= UNIX_SECONDS[1]), 1)
 
 
-def _events(history: Any, weighing: Mapping[str, float]) -> _Events:
-    entries = history if isinstance(history, np.ndarray) and history.ndim > 1 else as_list(history, "Each history")
+def _entries(history: Any) -> list[Any]:
+    return (as_keys if isinstance(history, np.ndarray) and history.ndim > 1 else as_list)(history, "Each history")
+
+
+def _events(entries: list[Any], owner: np.ndarray, weighing: Mapping[str, float]) -> _Events:
     mappings = {kind for kind in set(map(type, entries)) if issubclass(kind, Mapping)}
     if not mappings:
         return _Events(as_keys(entries, "Each history"), *np.full((3, len(entries)), np.nan))
@@ -91,9 +93,9 @@ def _events(history: Any, weighing: Mapping[str, float]) -> _Events:
 
     numbering = count()
     times, weights = column("time", _time), column("type", partial(_weight, weights=weighing))
-    if (weights > 0).any():
-        weights[np.isnan(weights)] = 1
-    if (untimed := np.isnan(times[weights != 0])).any() and not untimed.all():
+    weights[np.isnan(weights) & np.isin(owner, owner[weights > 0])] = 1
+    timed = ~np.isnan(times)
+    if np.isin(owner[(weights != 0) & ~timed], owner[(weights != 0) & timed]).any():
         raise InputError("In a history, give a time for every event or for none.")
     return _Events(keys, times, weights, column("order", lambda name: next(numbering) if name else math.nan))
 

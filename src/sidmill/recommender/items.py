@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import polars as pl
@@ -44,6 +45,16 @@ class Items:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def vectors(self, items: np.ndarray) -> np.ndarray:
+        """The content of an array of items, of length 1."""
+        vectors = self.content.take(items, 0).astype(np.float32)  # `take` gathers rows thrice as fast as indexing does
+        vectors /= self._lengths.take(items)[..., None]
+        return vectors
+
+    @cached_property
+    def _lengths(self) -> np.ndarray:
+        return np.sqrt(np.einsum("id,id->i", self.content, self.content, dtype=np.float32)).clip(1e-12)
 
     def without_new(self, interactions: Log) -> Log:
         return interactions.filter(~self.new[interactions.item])

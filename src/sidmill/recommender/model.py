@@ -102,7 +102,7 @@ class Model:
         )
         for source in self.sources:
             if isinstance(source, Popularity) and len(empty) and not only_seen:
-                popular = source.most_popular(allowed)[: k + barred.lengths[empty].max()]
+                popular = source.most_popular(k + barred.lengths[empty].max(), allowed)
                 for row, start, stop in zip(empty, barred.starts[empty], barred.stops[empty], strict=True):
                     left = popular[~np.isin(popular, barred.items[start:stop])][:k]
                     ranked.items[row, : len(left)], ranked.scores[row, : len(left)] = left, source.scores[left]

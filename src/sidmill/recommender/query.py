@@ -3,15 +3,20 @@
 An item of one history among many is written as the pair `history * catalog_size + item`.
 """
 
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
 from sidmill.recommender.histories import CONTEXT, Histories, spans
-from sidmill.search.scan import best_places, scan
+from sidmill.search.scan import best_places, rising_order, scan
+
+if TYPE_CHECKING:
+    from sidmill.search.index import Index
 
 REPEAT_CANDIDATES = 80  # or k, if that is more
+
+Corpus: TypeAlias = "np.ndarray | Index"  # importing the second takes long, so only a large catalog does
 
 
 class Lines(NamedTuple):
@@ -41,7 +46,7 @@ class Query:
         history, position = spans(histories.lengths)
         row, ends = histories.starts[history] + position, histories.lengths.cumsum()
         self.first_lines, self.last_lines = ends - histories.lengths, ends - 1
-        self.seen, pair = np.unique(history * catalog_size + histories.items[row], return_inverse=True)
+        self.seen, pair = distinct(history * catalog_size + histories.items[row])
         labels = row if histories.orders is None else histories.orders[row]
         order = ((np.diff(labels, prepend=0) != 0) | (position == 0)).cumsum()
         lines_back = histories.lengths[history] - 1 - position
@@ -74,14 +79,20 @@ class Query:
         return self._best(pairs, scores, count, self.excluded)
 
     def nearest(
-        self, wanted: np.ndarray, items: np.ndarray, vectors: np.ndarray, count: int
+        self, wanted: np.ndarray, corpus: Corpus, count: int, items: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """As `best`, of the rising `items`, by the products of their `vectors` with each history's of `wanted`."""
+        """As `best`, by the products of each history's vector of `wanted` with the rows of `corpus`.
+
+        Those are of the whole catalog, or of the rising `items`.
+        """
+        search = partial(scan, wanted, corpus) if isinstance(corpus, np.ndarray) else partial(corpus.scan, wanted)
+        history, excluded = np.divmod(self.excluded, self.catalog_size)
+        if items is None:
+            return search(count, exclude=(history, excluded), among=self.allowed)[::-1]
         if not len(items):
             return np.empty((len(self), 0), int), np.empty((len(self), 0), np.float32)
-        history, excluded = np.divmod(self.excluded, self.catalog_size)
         places, among = places_in(items, excluded), None if self.allowed is None else self.allowed[items]
-        scores, places = scan(wanted, vectors, count, exclude=(history[places >= 0], places[places >= 0]), among=among)
+        scores, places = search(count, exclude=(history[places >= 0], places[places >= 0]), among=among)
         return np.where(places >= 0, items[places], -1), scores
 
     @cached_property
@@ -93,12 +104,21 @@ class Query:
     def _best(
         self, pairs: np.ndarray, scores: np.ndarray, count: int, excluded: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        owner, items = np.divmod(pairs, self.catalog_size)
+        owner = pairs // self.catalog_size
+        items = pairs - owner * self.catalog_size  # five times as fast as `divmod`
         scores = scores.copy() if self.allowed is None else np.where(self.allowed[items], scores, -np.inf)
         places = places_in(pairs, excluded)
         scores[places[places >= 0]] = -np.inf
         places = best_places(owner, scores, len(self), count)
         return np.append(items, -1)[places], np.append(scores, np.float32(-np.inf))[places]
+
+
+def distinct(pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`np.unique(pairs, return_inverse=True)`, in half the time."""
+    order, places = rising_order(pairs), np.empty_like(pairs)
+    firsts = np.diff(rising := pairs[order], prepend=-1) > 0
+    places[order] = firsts.cumsum() - 1
+    return rising[firsts], places
 
 
 def places_in(rising: np.ndarray, wanted: np.ndarray) -> np.ndarray:

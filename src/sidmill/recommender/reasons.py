@@ -41,7 +41,8 @@ def _reasons(slots: Slots, slot: Slot, history: np.ndarray, items: np.ndarray) -
     if not len(history):
         return [("new" if slots.new[item] else "popular", None) for item in items]
     times, held = Counter(history.tolist()), np.unique(history[-LATEST:])
-    together, alike = slots.together[held][:, items].toarray().T, slots.vectors(items) @ slots.vectors(held).T
+    vectors = slots.model.items.vectors
+    together, alike = slots.together[held][:, items].toarray().T, vectors(items) @ vectors(held).T
 
     def reason(item: int, together: np.ndarray, alike: np.ndarray) -> tuple[str, int | None]:
         if item in times:

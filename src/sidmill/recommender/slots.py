@@ -13,9 +13,10 @@ from sidmill.errors import InputError
 from sidmill.ids import groups
 from sidmill.recommender.histories import Histories
 from sidmill.recommender.model import Model, Ranked
-from sidmill.recommender.query import Query
+from sidmill.recommender.query import Corpus, Query
 from sidmill.recommender.sources import Cooccurrence
-from sidmill.search.scan import scan
+from sidmill.recommender.sources.contract import unit
+from sidmill.recommender.sources.corpus import searchable
 
 # Whether each leaves out the history's own items. The first follows the request, or else the model.
 SLOTS = {"next": None, "new": True, "again": False, "basket": True, "similar": True}
@@ -82,10 +83,6 @@ class Slots:
     def together(self) -> sparse.csr_array:
         return next(source for source in self.model.sources if isinstance(source, Cooccurrence)).together
 
-    def vectors(self, items: np.ndarray) -> np.ndarray:
-        """Their content, of length 1."""
-        return self.model.items.content[items] * self._scales[items, None]
-
     def _rank(self, slot: Slot, histories: Histories, excluded: Histories, k: int, among: np.ndarray | None) -> Ranked:
         model = self.model
         if slot.name not in ("basket", "similar"):
@@ -102,14 +99,13 @@ class Slots:
 
     def _similar(self, query: Query) -> Ranked:
         """By the cosine with the mean content of the history, over the whole catalog."""
-        owner, held = np.divmod(query.seen, query.catalog_size)
-        means = np.add.reduceat(self.vectors(held), np.searchsorted(owner, np.arange(len(query))))
-        means /= np.linalg.norm(means, axis=1, keepdims=True).clip(1e-12)
-        left_out = np.divmod(query.excluded, query.catalog_size)
-        content = self.model.items.content
-        scores, items = scan(means, content, query.k, exclude=left_out, among=query.allowed, scales=self._scales)
+        items, scores = query.nearest(self._means(query), self._corpus, query.k)
         missing = (0, 0), (0, query.k - items.shape[1])
         return Ranked(np.pad(items, missing, constant_values=-1), np.pad(scores, missing, constant_values=-np.inf))
+
+    def _means(self, query: Query) -> np.ndarray:
+        owner, held = np.divmod(query.seen, query.catalog_size)
+        return unit(np.add.reduceat(self.model.items.vectors(held), np.searchsorted(owner, np.arange(len(query)))))
 
     def _basket(self, query: Query) -> Ranked:
         """By summed co-occurrence with the basket's items. Similar items fill up, with scores below 0."""
@@ -155,9 +151,9 @@ class Slots:
         return [groups(ids[:, : level + 1]) for level in range(ids.shape[1])]
 
     @cached_property
-    def _scales(self) -> np.ndarray:
-        content = self.model.items.content
-        return np.einsum("id,id->i", content, content, dtype=np.float32).clip(1e-12) ** -0.5
+    def _corpus(self) -> Corpus:
+        items = self.model.items
+        return searchable(items.content, items.ids, self._means, items)
 
 
 def _as_dict(items: np.ndarray, scores: np.ndarray) -> dict[int, float]:

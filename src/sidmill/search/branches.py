@@ -15,12 +15,14 @@ class TrieTensors(nn.Module):
     code: Tensor
     parent: Tensor
     first_child: Tensor
+    start: Tensor
+    size: Tensor
     paths: Tensor
 
     def __init__(self, trie: Trie) -> None:
         super().__init__()
         self.trie = trie
-        for name in ("code", "parent", "first_child", "paths"):
+        for name in ("code", "parent", "first_child", "start", "size", "paths"):
             self.register_buffer(name, torch.from_numpy(getattr(trie, name)), persistent=False)
 
     def child_range(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,7 +38,7 @@ class Branches(nn.Module):
     """For each query, the nodes under which it has an item left. A search then spends no beam on any other."""
 
     _with_shortlist: Tensor  # the queries that have one
-    _has_items: Tensor | None  # for each node, whether `among` leaves it any
+    _among_before: Tensor | None  # for each place in the trie's order of items, how many before it `among` has
     # These two hold `query * stride + node`, and rise.
     _shortlisted: Tensor  # the nodes that queries with a shortlist may enter
     _exhausted: Tensor  # the nodes all of whose items a query excludes
@@ -55,14 +57,16 @@ class Branches(nn.Module):
         trie = tensors.trie
         self.tensors, self._stride = tensors, trie.nowhere + 1
         queries, items = exclude or np.empty((2, 0), np.int64)
-        shortlists, sizes = shortlists or {}, trie.size
+        shortlists, before = shortlists or {}, None
         if among is not None:
             queries, items = queries[among[items]], items[among[items]]
             shortlists = {query: listed[among[listed]] for query, listed in shortlists.items()}
-            sizes = np.bincount(trie.paths.compress(among, axis=1).ravel(), minlength=self._stride)
+            before = np.zeros(len(among) + 1, np.int32)
+            np.cumsum(among.take(trie.order), out=before[1:])
 
         touched, counts = np.unique(queries * self._stride + trie.paths[:, items], return_counts=True)
-        exhausted = touched[counts == sizes[touched % self._stride]]
+        starts, sizes = trie.start[touched % self._stride], trie.size[touched % self._stride]
+        exhausted = touched[counts == (sizes if before is None else before[starts + sizes] - before[starts])]
         shortlisted = [np.empty(0, np.int64)]
         for query, listed in sorted(shortlists.items()):
             left = np.setdiff1d(listed, items[queries == query])
@@ -70,7 +74,7 @@ class Branches(nn.Module):
 
         tables = {
             "_with_shortlist": np.array(list(shortlists), np.int64),
-            "_has_items": None if among is None else sizes > 0,
+            "_among_before": before,
             "_shortlisted": np.concatenate(shortlisted),
             "_exhausted": exhausted,
         }
@@ -92,10 +96,11 @@ class Branches(nn.Module):
             counts *= ~torch.isin(queries, self._with_shortlist)
         parents, children = _ranges(first, first + counts)
         closed_parents, closed = children_in(self._exhausted)
-        if len(closed) or self._has_items is not None:
+        if len(closed) or self._among_before is not None:
             keep = torch.ones_like(children, dtype=torch.bool)
-            if self._has_items is not None:
-                keep = self._has_items.index_select(0, children)
+            if (before := self._among_before) is not None:
+                starts, sizes = (each.index_select(0, children) for each in (self.tensors.start, self.tensors.size))
+                keep = before.index_select(0, starts + sizes) > before.index_select(0, starts)
             places = (counts.cumsum(0) - counts - first)[closed_parents] + closed
             keep[places[counts[closed_parents] > 0]] = False
             kept = keep.nonzero()[:, 0]

@@ -93,10 +93,18 @@ def best_places(owners: Array, scores: Array, owner_count: int, count: int) -> A
     return _best_places_in_tensor(owners, scores, owner_count, count)
 
 
+def rising_order(keys: np.ndarray) -> np.ndarray:
+    """A stable `argsort` of int64. If many keys have room for their places, sorting both is thrice as fast."""
+    bits = len(keys).bit_length()
+    if bits < 10 or abs(keys).max() >> (63 - bits):
+        return np.argsort(keys, kind="stable")
+    return np.sort(keys << bits | np.arange(len(keys))) & ((1 << bits) - 1)
+
+
 def _best_places_in_array(owners: np.ndarray, scores: np.ndarray, owner_count: int, count: int) -> np.ndarray:
     # Floats of one sign are in the order of their bits, so one sort of integers orders by owner and then by score.
     bits = (np.float32(0) - scores).astype(np.float32).view(np.int32)
-    order = np.argsort((owners.astype(np.int64) << 32) + (bits ^ ((bits >> 31) & 0x7FFFFFFF)), kind="stable")
+    order = rising_order((owners.astype(np.int64) << 32) + (bits ^ ((bits >> 31) & 0x7FFFFFFF)))
     starts = np.searchsorted(owners, np.arange(owner_count + 1))
     ranks = starts[:-1, None] + np.arange(count)
     places = np.append(np.where(scores[order] > -np.inf, order, -1), -1)

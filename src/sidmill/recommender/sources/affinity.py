@@ -8,8 +8,9 @@ import numpy as np
 from sidmill.catalog.cooccurrence import cooccurrence
 from sidmill.catalog.log import Log
 from sidmill.recommender.items import Items
-from sidmill.recommender.query import Query
+from sidmill.recommender.query import Corpus, Query
 from sidmill.recommender.sources.contract import Features, Proposal, Source, unit
+from sidmill.recommender.sources.corpus import searchable
 from sidmill.recommender.trainer import Arrays, Trainer
 
 CANDIDATES = 12
@@ -55,18 +56,23 @@ class Affinity(Source):
         return {"follows": turn @ self.arrays["follows"] @ turn.T, "appeal": turn @ self.arrays["appeal"]}
 
     def propose(self, query: Query, earlier: Mapping[str, Proposal]) -> Proposal:
-        past = unit(self.items.content[query.recent]) * (query.recent >= 0)[:, :, None]
+        wanted, (new, corpus) = self._wanted(query), self._new
+        return Proposal(*query.nearest(wanted.sum(1), corpus, CANDIDATES, new), partial(self._features, wanted))
+
+    def _wanted(self, query: Query) -> np.ndarray:
+        """(histories, features, dimensions)."""
+        past = self.items.vectors(query.recent) * (query.recent >= 0)[:, :, None]
         means = np.stack([unit(query.decayed(decay) @ past) for decay in DECAYS.values()], 1)
         appeal = np.broadcast_to(self.arrays["appeal"], (len(query), 1, past.shape[2]))
-        wanted = np.concatenate([means @ self.arrays["follows"], appeal], 1)  # (histories, features, dimensions)
-        return Proposal(*query.nearest(wanted.sum(1), *self._new, CANDIDATES), partial(self._features, wanted))
+        return np.concatenate([means @ self.arrays["follows"], appeal], 1)
 
     @cached_property
-    def _new(self) -> tuple[np.ndarray, np.ndarray]:
-        return np.flatnonzero(self.items.new), unit(self.items.content[self.items.new])
+    def _new(self) -> tuple[np.ndarray, Corpus]:
+        items, new = self.items, np.flatnonzero(self.items.new)
+        return new, searchable(items.content[new], items.ids[new], lambda query: self._wanted(query).sum(1), items)
 
     def _features(self, wanted: np.ndarray, items: np.ndarray) -> Features:
-        products = wanted @ unit(self.items.content[items]).swapaxes(1, 2)
+        products = wanted @ self.items.vectors(items).swapaxes(1, 2)
         return dict(zip(self.features, np.arcsinh(products).swapaxes(0, 1), strict=True))
 
 

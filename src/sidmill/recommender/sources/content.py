@@ -7,10 +7,10 @@ import numpy as np
 
 from sidmill.catalog.log import Log
 from sidmill.recommender.items import Items
-from sidmill.recommender.query import Query
+from sidmill.recommender.query import Corpus, Query
 from sidmill.recommender.sources.contract import Features, Proposal, Source, highest, unit
+from sidmill.recommender.sources.corpus import searchable
 from sidmill.recommender.trainer import Arrays, Trainer
-from sidmill.search.scan import scan
 
 CANDIDATES = 32  # or k, if that is more
 SCANNED_DIMENSIONS = 64  # content is proposed by its leading dimensions, and ranked by all
@@ -19,7 +19,7 @@ BEHAVIOURAL = ("retriever", "cooccurrence")  # a new item gains by being like th
 
 
 class Content(Source):
-    """An exact scan, so that an item is found the moment it is added, and a narrow filter still leaves k candidates.
+    """It finds an item the moment that it is added, and a narrow filter still leaves k candidates.
 
     It learns nothing. Each feature is a cosine.
     """
@@ -36,34 +36,39 @@ class Content(Source):
         return {}
 
     def propose(self, query: Query, earlier: Mapping[str, Proposal]) -> Proposal:
-        past = unit(self.items.content[query.recent]) * (query.recent >= 0)[:, :, None]
-        means = {"recent": unit(query.decayed(FAST) @ past), "all": unit(past.sum(1))}
-        for name in BEHAVIOURAL:
-            means[name] = self._mean(earlier[name].items) if name in earlier else np.zeros_like(means["all"])
-        wanted = means["recent"] + unit(query.decayed(SLOW) @ past) + means["retriever"]
-        scores, items = scan(
-            np.ascontiguousarray(wanted[:, :SCANNED_DIMENSIONS]),
-            self._scanned,
-            max(CANDIDATES, query.k),
-            exclude=np.divmod(query.excluded, len(self.items)),
-            among=query.allowed,
-        )
-        return Proposal(items, scores, partial(self._features, query, past, means))
+        past, means, wanted = self._described(query, {name: each.items for name, each in earlier.items()})
+        found = query.nearest(wanted, self.corpus, max(CANDIDATES, query.k))
+        return Proposal(*found, partial(self._features, query, past, means))
 
     @cached_property
-    def _scanned(self) -> np.ndarray:
-        return np.asfortranarray(unit(self.items.content[:, :SCANNED_DIMENSIONS]))  # quicker for one history
+    def corpus(self) -> Corpus:
+        def wanted(query: Query) -> np.ndarray:
+            return self._described(query, {"retriever": query.recent[::-1]})[2]  # as if it proposed at random
+
+        return searchable(self.items.content[:, :SCANNED_DIMENSIONS], self.items.ids, wanted, self.items)
+
+    def _described(
+        self, query: Query, proposed: Mapping[str, np.ndarray]
+    ) -> tuple[np.ndarray, dict[str, np.ndarray], np.ndarray]:
+        """The content of each history's items, some means of content, and the vector that is sought."""
+        past = self.items.vectors(query.recent) * (query.recent >= 0)[:, :, None]
+        means = {"recent": unit(query.decayed(FAST) @ past), "all": unit(past.sum(1))}
+        for name in BEHAVIOURAL:
+            means[name] = self._mean(proposed[name]) if name in proposed else np.zeros_like(means["all"])
+        wanted = means["recent"] + unit(query.decayed(SLOW) @ past) + means["retriever"]
+        return past, means, np.ascontiguousarray(wanted[:, :SCANNED_DIMENSIONS])
 
     def _mean(self, ranked: np.ndarray) -> np.ndarray:
         """The content of another source's best candidates, with the first weighing most."""
         ranked = ranked[:, : self.params.beam]
         weights = ((ranked >= 0) / (np.arange(ranked.shape[1]) + 3)).astype(np.float32)
-        return unit((weights[:, None] @ unit(self.items.content[ranked]))[:, 0])
+        return unit((weights[:, None] @ self.items.vectors(ranked))[:, 0])
 
     def _features(self, query: Query, past: np.ndarray, means: dict[str, np.ndarray], items: np.ndarray) -> Features:
-        vectors = unit(self.items.content[items]).swapaxes(1, 2)  # (histories, dimensions, places)
-        found = dict(zip(means, (np.stack(list(means.values()), 1) @ vectors).swapaxes(0, 1), strict=True))
-        each = past @ vectors  # (histories, ages, places)
+        vectors = self.items.vectors(items).swapaxes(1, 2)  # (histories, dimensions, places)
+        cosines = np.concatenate([np.stack(list(means.values()), 1), past], 1) @ vectors
+        found = dict(zip(means, cosines.swapaxes(0, 1), strict=False))
+        each = cosines[:, len(means) :]  # (histories, ages, places)
         return found | {
             "last": each[:, 0],
             "nearest": each.max(1, initial=0),

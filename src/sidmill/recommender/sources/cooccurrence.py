@@ -10,7 +10,7 @@ from sidmill.catalog.cooccurrence import cooccurrence
 from sidmill.catalog.log import Log
 from sidmill.recommender.histories import spans
 from sidmill.recommender.items import Items
-from sidmill.recommender.query import Query, places_in
+from sidmill.recommender.query import Query, distinct, places_in
 from sidmill.recommender.sources.contract import Features, Proposal, Source, highest
 from sidmill.recommender.trainer import Arrays, Trainer
 
@@ -68,13 +68,13 @@ class Cooccurrence(Source):
         history, age = np.nonzero(query.recent >= 0)
         owner, entries = self._entries(query.recent[history, age])
         pairs = history[owner] * len(self.items) + self.arrays["neighbours"][entries]
-        pairs, pair = np.unique(pairs, return_inverse=True)
-        together, follows = self.arrays["strengths"][entries].T
-        last, recent, every = (query.decayed(decay)[age[owner]] for decay in (0, DECAY, 1))
+        pairs, pair = distinct(pairs)
+        together, follows = self.arrays["strengths"].take(entries, 0).T
+        last, recent, every = (query.decayed(decay)[age][owner] for decay in (0, DECAY, 1))
         terms = (together * last, together * recent, together, follows * last, follows * recent, UNIT * every)
-        # One more row, of zeros, is for the items that co-occur with nothing in the history.
-        sums = np.stack([np.bincount(pair, term, len(pairs) + 1) for term in terms], 1, dtype=np.float32)
-        scores = sums[:-1, SUMS.index("recent")] + 0.2 * sums[:-1, SUMS.index("all")]
+        # One more column, of zeros, is for the items that co-occur with nothing in the history.
+        sums = np.stack([np.bincount(pair, term, len(pairs) + 1) for term in terms], dtype=np.float32)
+        scores = sums[SUMS.index("recent"), :-1] + 0.2 * sums[SUMS.index("all"), :-1]
         return Proposal(*query.best(pairs, scores, CANDIDATES), partial(_features, query, pairs, sums))
 
     @cached_property
@@ -94,8 +94,7 @@ class Cooccurrence(Source):
 
 
 def _features(query: Query, pairs: np.ndarray, sums: np.ndarray, items: np.ndarray) -> Features:
-    values = np.log1p(sums[places_in(pairs, query.pairs(items))] / UNIT)
-    found = dict(zip(SUMS, np.moveaxis(values, 2, 0), strict=True))
+    found = dict(zip(SUMS, np.log1p(sums.take(places_in(pairs, query.pairs(items)), 1) / UNIT), strict=True))
     return found | {"highest_recent": highest(found["recent"], items)}
 
 

@@ -59,7 +59,8 @@ class Factors(Source):
             weights /= self.arrays["scales"][item] ** 2
             tastes.append(sparse.csr_array((weights, item, ends), (len(query), len(self.items))) @ self._scaled)
         directions = unit(np.stack(tastes, 1))  # (histories, SPANS, RANK)
-        items, scores = query.nearest(directions.sum(1), *self._longest, CANDIDATES)
+        longest, vectors = self._longest
+        items, scores = query.nearest(directions.sum(1), vectors, CANDIDATES, longest)
         items = np.where(scores > 0, items, -1)
         strength = np.log(np.linalg.norm(tastes[0], axis=1, keepdims=True) + 1e-3)
         return Proposal(items, np.where(items >= 0, scores, -np.inf), partial(self._features, directions, strength))
@@ -74,7 +75,7 @@ class Factors(Source):
         return items, np.asfortranarray(self._scaled[items])
 
     def _features(self, directions: np.ndarray, strength: np.ndarray, items: np.ndarray) -> Features:
-        vectors = self._scaled[items]
+        vectors = self._scaled.take(items, 0)
         products = (directions @ vectors.swapaxes(1, 2)).swapaxes(0, 1)  # (SPANS, histories, places)
         cosines = products / np.sqrt(np.einsum("hpd,hpd->hp", vectors, vectors)).clip(1e-6)
         return dict(zip(self.features, [*np.arcsinh(10 * products), *cosines, strength], strict=True))

@@ -38,15 +38,20 @@ class Popularity(Source):
         return {name: np.where(rows[:, None] >= 0, array[rows], 0) for name, array in self.arrays.items()}
 
     def propose(self, query: Query, earlier: Mapping[str, Proposal]) -> Proposal:
-        popular = self.most_popular(query.allowed)
+        popular = self.most_popular(query.histories.lengths.max() + CANDIDATES, query.allowed)
         owner, place = spans(np.minimum(query.histories.lengths + CANDIDATES, len(popular)))
         pairs = owner * len(self.items) + popular[place]
         order = np.argsort(pairs)
         items, _ = query.best(pairs[order], -place[order].astype(np.float32), CANDIDATES)
         return Proposal(items, np.where(items >= 0, self.scores[items], -np.inf), partial(self._features, query))
 
-    def most_popular(self, allowed: np.ndarray | None) -> np.ndarray:
-        return self._order if allowed is None else self._order[allowed[self._order]]
+    def most_popular(self, count: int, allowed: np.ndarray | None) -> np.ndarray:
+        """It reads little more of the mask `allowed` than it takes to find `count` items."""
+        read, found = count, self._order[:count]
+        while allowed is not None and len(found := found[allowed[found]]) < count and read < len(self._order):
+            read *= 8
+            found = self._order[:read]
+        return found[:count]
 
     @cached_property
     def scores(self) -> np.ndarray:
@@ -62,7 +67,8 @@ class Popularity(Source):
         return np.maximum(steady, len(SHARES) * self.arrays["rising"][:, 0]) if "rising" in self.arrays else steady
 
     def _features(self, query: Query, items: np.ndarray) -> Features:
-        counts, last = (np.log1p(self.arrays["counts"][each], dtype=np.float32) for each in (items, query.recent[:, 0]))
+        counts, last = (self.arrays["counts"].take(each, 0) for each in (items, query.recent[:, 0]))
+        counts, last = np.log1p(counts, dtype=np.float32), np.log1p(last, dtype=np.float32)
         return dict(zip(SHARES, np.moveaxis(counts, 2, 0), strict=True)) | {"last_item_count": last[:, :1]}
 
 

@@ -77,7 +77,7 @@ class Repeats(Source):
         of_pairs, of_histories = self._of_pairs(query, ages), _of_histories(query, ages)
         found = dict(zip(of_pairs, _stacked(of_pairs)[:, places] * (places >= 0), strict=True))
         found |= dict(zip(of_histories, _stacked(of_histories)[:, :, None], strict=True))
-        return found | dict(zip(OF_ITEM, np.moveaxis(self.arrays["rates"][items], 2, 0), strict=True))
+        return found | dict(zip(OF_ITEM, np.moveaxis(self.arrays["rates"].take(items, 0), 2, 0), strict=True))
 
     def _of_pairs(self, query: Query, ages: np.ndarray) -> Features:
         """For each of `query.seen`."""
