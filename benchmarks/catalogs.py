@@ -8,6 +8,7 @@ import numpy as np
 
 TOPICS = 2000
 RANK = 48
+NEIGHBOURS = 32
 
 
 def public(name):
@@ -49,3 +50,38 @@ def generate(path, items, width, seed=0):
         vectors[start : start + len(block)] = block
     vectors.flush()
     return path
+
+
+def grown(real, items, seed=0):
+    """Unit vectors with the structure of the `real` ones, and no clones.
+
+    Each is a real vector, moved by the difference of two of its neighbours over √2. So two items from one real vector
+    are about as far apart as two of its neighbours.
+    """
+    import torch
+
+    from sidmill.search.neighbours import nearest_rows
+
+    torch.manual_seed(seed)
+    rng, near = np.random.default_rng(seed), nearest_rows(torch.from_numpy(real), NEIGHBOURS)[1].numpy()
+    vectors = np.empty((items, real.shape[1]), np.float32)
+    for block in np.array_split(vectors, items // 50_000 + 1):
+        rows, first = rng.integers(len(real), size=len(block)), rng.integers(NEIGHBOURS, size=len(block))
+        second = (first + rng.integers(1, NEIGHBOURS, len(block))) % NEIGHBOURS
+        block[:] = real[rows] + (real[near[rows, first]] - real[near[rows, second]]) * 0.5**0.5
+        block /= np.linalg.norm(block, axis=1, keepdims=True)
+    return vectors
+
+
+def real_vectors():
+    """The products of four shops, by one encoder. Those of Home Depot are embedded once, into sidmill's cache."""
+    import polars as pl
+
+    from sidmill.embed.texts import embed
+    from sidmill.params import Params
+    from sidmill.storage import user_cache
+
+    titles = pl.read_csv(public("home_depot/products.csv.gz"))["title"]
+    shops = [embed(titles, Params().encoder, user_cache("embeddings"))]
+    vectors = np.vstack(shops + [public_vectors(name) for name in ("Beauty", "Scientific", "Retail")], dtype=np.float32)
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)

@@ -1,11 +1,13 @@
-"""The latency, rate and memory of `POST /recommend` on loopback, beside a plain exact search by content.
+"""The latency, rate and memory of `POST /recommend` on loopback, with the index of IDs and with the exact scan.
 
-    python -m benchmarks.recommender_speed [--items N...] [--events N]
+    SIDMILL_DATA=FOLDER python -m benchmarks.recommender_speed [WORK] [--items N] [--seed S]
 
-The catalog is made up: every item has its full number of neighbours, which is the worst case, and the IDs fill three
-codebooks of 256 evenly. The weights are untrained, which costs no less. A twentieth of the items are new.
-Each event has a key and a time. The server runs in this process on one thread. The bodies are written beforehand.
-CPU time covers the client and the server. A busy machine raises it too, though less than wall time.
+The items are grown from real vectors, and have the IDs of a default fit. WORK keeps that release. The rest of the model
+is made up: every item has its full number of neighbours, and a twentieth are new. The weights are untrained, which
+costs no less. A history's items have nothing in common, the index's worst case. Each event has a key and a time.
+
+The server runs in this process, and the bodies are written beforehand. CPU time covers the client and the server.
+A busy machine raises it too, though less than wall time.
 """
 
 import argparse
@@ -14,59 +16,79 @@ import http.client
 import json
 import threading
 import time
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
-import polars as pl
 import psutil
-import torch
 
+import sidmill
+from benchmarks.catalogs import grown, real_vectors
+from benchmarks.measuring import heading
 from sidmill.commands.recommend import Recommender
 from sidmill.params import Params
+from sidmill.recommender.audit import random_ids
 from sidmill.recommender.candidates import priors
 from sidmill.recommender.items import Items
 from sidmill.recommender.model import Model, Provenance
 from sidmill.recommender.network import Network
 from sidmill.recommender.ranker import Ranker
-from sidmill.recommender.sources import SOURCES
+from sidmill.recommender.sources import SOURCES, corpus
 from sidmill.recommender.sources.cooccurrence import NEIGHBOURS
 from sidmill.recommender.sources.factors import RANK
 from sidmill.recommender.trainer import Trainer
 from sidmill.release.content import DIMENSIONS
-from sidmill.serving.app import create_app
+from sidmill.serving.allocators import trim
+from sidmill.serving.app import MAX_HISTORIES, create_app
 from sidmill.serving.following import Served
 from sidmill.serving.server import create_server, listen
 
-SIZES = (256, 256, 256)
-REQUESTS, BATCH = 400, 20
+WORK = Path("work/bench-scale")
+NEW, STRENGTH = 0.05, 0.05  # the share of new items, and the most that two items go together
+REQUESTS = 400
 DAY, NOW, ORDER = 86_400, 1_700_000_000, 5  # a history has an order of five lines a day
 
 
-def made_up(count, rng):
-    trainer = Trainer(Params(), Path())
-    params = trainer.model_params
-    ids = np.stack(np.unravel_index(rng.choice(np.prod(SIZES), count, replace=False), SIZES), 1)
-    table = pl.DataFrame({"key": np.arange(count)}).select(pl.col("key").cast(str), title=pl.lit(None, str))
-    content = rng.integers(-127, 127, (count, DIMENSIONS), np.int8)
-    items = Items("made-up", table, ids, SIZES, content, rng.random(count) < 0.05)
-    network = Network(ids[:9], SIZES, params.width, params.layers)
+def release_in(work, count, seed):
+    if not (path := work / f"{count}-{seed}").exists():
+        sidmill.fit(grown(real_vectors(), count, seed), seed=seed).save(path)
+    return sidmill.load(path)
+
+
+def made_up(release, rng):
+    """A model of the release's items."""
+    trainer, count = Trainer(Params(), Path()), len(release)
+    params, items = trainer.model_params, replace(Items.from_release(release), new=rng.random(count) < NEW)
+    network = Network(items.ids[:9], items.codebook_sizes, params.width, params.layers)
     arrays = {
         "retriever": {name: tensor.numpy() for name, tensor in network.state_dict().items()},
         "cooccurrence": {
             "sizes": np.full(count, NEIGHBOURS),
             "neighbours": rng.integers(0, count, count * NEIGHBOURS, np.int32),
-            "strengths": rng.random((count * NEIGHBOURS, 2), np.float32),
+            "strengths": STRENGTH * rng.random((count * NEIGHBOURS, 2), np.float32),
         },
         "popularity": {"counts": rng.integers(0, 100, (count, 4), np.int32)},
         "repeats": {"rates": rng.random((count, 3), np.float32), "scales": np.array([NOW, DAY, 1, 1, -1])},
         "factors": {"vectors": rng.standard_normal((count, RANK)).astype("f2"), "scales": np.ones(count, np.float32)},
-        "affinity": {"follows": np.eye(DIMENSIONS, dtype=np.float32), "appeal": np.ones(DIMENSIONS, np.float32)},
+        "affinity": {"follows": np.eye(DIMENSIONS, dtype=np.float32), "appeal": np.zeros(DIMENSIONS, np.float32)},
     }
     sources = [kind(items, arrays.get(kind.name, {}), params) for kind in SOURCES]
     untrained = Ranker.learn(priors(sources), [], trainer)
     provenance = Provenance(trained_on="made-up", previous=None, interactions=0, ranker_interactions=0)
     return Model(items, sources, untrained, params, provenance)
+
+
+def remade(model, ids, exact_up_to=corpus.EXACT_UP_TO):
+    """The model with other IDs, or another size of catalog from which it has an index, and ready to answer."""
+    items = replace(model.items, ids=ids)
+    sources = [type(source)(items, source.arrays, source.params) for source in model.sources]
+    recommender = Recommender(model := replace(model, items=items, sources=sources))
+    with patch.object(corpus, "EXACT_UP_TO", exact_up_to):
+        recommender.recommend([model.items.table["key"][:1]])
+    return model, recommender
 
 
 def timed(ask, questions):
@@ -85,20 +107,13 @@ def as_body(histories):
     return json.dumps({"histories": asked}).encode()
 
 
-def report(name, count, ask, histories, as_question=np.asarray, memory=""):
-    questions = [as_question(each) for each in histories[:, None]]
-    timed(ask, questions[:20])
-    single, batch = 1000 * timed(ask, questions), timed(ask, [as_question(histories[:BATCH])])[0]
-    cells = [f"{np.percentile(single[:, clock], share):.1f}" for clock in (1, 0) for share in (50, 99)]
-    print(f"| {name} | {count:,} | {' | '.join(cells)} | {BATCH / batch[1]:,.0f} | {memory} |", flush=True)
+def overlap(found, exact):
+    return np.mean([np.isin(right, own).mean() for own, right in zip(found, exact, strict=True)])
 
 
-def measure(count, events):
-    rng, before = np.random.default_rng(0), psutil.Process().memory_info().rss
-    model, histories = made_up(count, rng), rng.integers(count, size=(REQUESTS, events))
-    recommender = Recommender(model)
-    recommender.recommend([[0]])
-    memory = f"{(psutil.Process().memory_info().rss - before) / 2**20:,.0f}"
+@contextmanager
+def serving(recommender):
+    """Yields a function from a body to its recommendations."""
     release = SimpleNamespace(name="made-up", manifest={"dimensions": DIMENSIONS})  # no route that needs more is asked
     server = create_server(create_app(SimpleNamespace(served=Served(SimpleNamespace(release=release), recommender))))
     with listen("127.0.0.1", 0) as listener:
@@ -108,38 +123,50 @@ def measure(count, events):
 
         def ask(body):
             connection.request("POST", "/recommend", body, {"Content-Type": "application/json"})
-            assert json.loads(connection.getresponse().read())["short"] == 0
+            return json.loads(connection.getresponse().read())["recommendations"]
 
         try:
             gc.freeze()  # as `sidmill serve` does
-            report("`/recommend`", count, ask, histories, as_body, memory)
+            yield ask
         finally:
+            gc.unfreeze()
             connection.close()
             server.should_exit = True
             thread.join()
 
-    import faiss
 
-    index = faiss.IndexFlatIP(DIMENSIONS)
-    index.add(model.items.content.astype(np.float32))
-    faiss.omp_set_num_threads(1)
-
-    def search(part):
-        index.search(model.items.content[part].mean(1, dtype=np.float32), 10)
-
-    report("Faiss, exact search by content alone", count, search, histories)
+def measure(name, model, ids, exact_up_to, asked, exact):
+    """A row for each of `asked`. `exact` has the lists of the first to be measured, by the number of events."""
+    trim()
+    before, start = psutil.Process().memory_info().rss, time.process_time()
+    _, recommender = remade(model, ids, exact_up_to)
+    seconds = time.process_time() - start
+    trim()
+    loading = f"{seconds:.1f} | {(psutil.Process().memory_info().rss - before) / 2**20:,.0f}"
+    with serving(recommender) as ask:
+        for histories in asked:
+            events, batch = histories.shape[1], as_body(histories)
+            kept = overlap(found := ask(batch), exact.setdefault(events, found))
+            single = 1000 * timed(ask, [as_body(each) for each in histories[:REQUESTS, None]])
+            cells = [f"{np.percentile(single[:, clock], share):.1f}" for clock in (0, 1) for share in (50, 99)]
+            cells += [f"{len(histories) / each:,.0f}" for each in np.median(timed(ask, [batch] * 3), 0)]
+            print(f"| {name} | {events} | {' | '.join(cells)} | {kept:.1%} | {loading} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--items", type=int, nargs="+", default=[100_000])
-    parser.add_argument("--events", type=int, default=500, help="in each history")
+    parser.add_argument("work", type=Path, nargs="?", default=WORK)
+    parser.add_argument("--items", type=int, default=1_000_000)
+    parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    torch.set_num_threads(1)
-    print("| | items | CPU ms, p50 | p99 | wall ms, p50 | p99 | histories a CPU second, in a batch | MiB |")
-    print("|---" * 8 + "|")
-    for count in arguments.items:
-        measure(count, arguments.events)
+    count, rng, exact = arguments.items, np.random.default_rng(arguments.seed), {}
+    model = made_up(release_in(arguments.work, count, arguments.seed), rng)
+    asked = [rng.integers(count, size=shape) for shape in ((MAX_HISTORIES, 20), (REQUESTS, 500))]
+    times = "ms, p50", "p99", "CPU ms, p50", "p99", "histories a second", "a CPU second"
+    heading("", "events", *times, "of the exact top 10", "CPU seconds to get ready", "MiB")
+    measure("exact scan", model, model.items.ids, count, asked, exact)
+    measure("index", model, model.items.ids, corpus.EXACT_UP_TO, asked, exact)
+    measure("index, IDs shuffled", model, random_ids(model.items.ids, 0), corpus.EXACT_UP_TO, asked[:1], exact)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -172,11 +172,8 @@ def save_releases(folder: Path, vectors: np.ndarray, with_recommenders: bool):
         if with_recommenders:
             from benchmarks.recommender_speed import made_up
             from sidmill.recommender.files import save_model
-            from sidmill.recommender.items import Items
 
-            model, items = made_up(len(vectors), np.random.default_rng(seed)), Items.from_release(release)
-            sources = [source.move(items, np.arange(len(items))) for source in model.sources]
-            save_model(replace(model, items=items, sources=sources), folder / f"{seed}.recommender")
+            save_model(made_up(release, np.random.default_rng(seed)), folder / f"{seed}.recommender")
     (folder / "champion").symlink_to("0")
     (folder / "recommender").symlink_to("0.recommender")
     return release
