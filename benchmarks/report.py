@@ -73,7 +73,7 @@ def main():
     titles = pl.read_csv(Path(os.environ["SIDMILL_DATA"]) / "home_depot/products.csv.gz")["title"]
     vectors = np.random.default_rng(0).normal(size=(2000, 32))
     small = sidmill.fit(vectors, model={"kind": "rqkmeans", "codebook_sizes": SIZES}, train={"epochs": 1})
-    print("| items | MB | write | open | first search in it | `/search` |\n|---|---|---|---|---|---|")
+    print("| items | MB | write | open | first search in it | `/search`, by keywords |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         path = Path(folder, "report.html")
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
@@ -85,7 +85,7 @@ def main():
             finder = Finder(release)
             first, later = (cpu(lambda: finder.search(QUERY, 20))[1] for _ in range(2))  # noqa: B023
             figures = f"{len(page) / 1e6:.1f} | {writing:.2f} | {opening:.2f} | {searching:.2f}"
-            print(f"| {count:,} | {figures} | {later:.3f}, and {first:.2f} the first time |", flush=True)
+            print(f"| {count:,} | {figures} | {later:.3f}, after {first:.2f} to build its index |", flush=True)
 
 
 if __name__ == "__main__":

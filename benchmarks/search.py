@@ -72,6 +72,10 @@ def by_words(titles, tokenizer):
     return search
 
 
+def nearest(content):
+    return lambda _, vector: top(content.similarities(vector)[None], K)[1][0]
+
+
 def by_ids(release, order):
     """Two ways to search by the IDs alone, in which item `n` has the ID of item `order[n]`."""
     levels, ties = release.ids[order].T.copy(), np.random.default_rng(0).random(len(order), np.float32)
@@ -82,7 +86,7 @@ def by_ids(release, order):
         shared = np.logical_and.accumulate(levels == release.tokenizer.encode(vector[None]).T).sum(0, np.float32)
         return top((shared + ties)[None], K)[1][0]
 
-    return {"longest shared prefix": by_prefix, "nearest decoded ID": lambda _, vector: decoded.search(vector, K)[1]}
+    return {"longest shared prefix": by_prefix, "nearest decoded ID": nearest(decoded)}
 
 
 def cpu(work, *arguments):
@@ -96,11 +100,11 @@ def measure(release, half, figures, times):
     worded = {
         "BM25 on words": by_words(titles, "default"),
         "BM25 on words, with an English stemmer": by_words(titles, "en_stem"),
-        "keywords alone": lambda text: searcher.search(text, None, K),
+        "keywords alone": lambda text: searcher.search(text, None, K)[0],
     }
     methods = {name: lambda text, _, search=search: search(text) for name, search in worded.items()}
-    methods["vectors alone"] = lambda _, vector: searcher.content.search(vector, K)[1]
-    methods[FUSED] = lambda text, vector: searcher.search(text, vector, K)
+    methods["vectors alone"] = nearest(searcher.content)
+    methods[FUSED] = lambda text, vector: searcher.search(text, vector, K)[0]
     orders = {"real": np.arange(len(release)), "shuffled": np.random.default_rng(0).permutation(len(release))}
     for kind, order in orders.items():
         methods |= {f"{kind} IDs alone, {name}": method for name, method in by_ids(release, order).items()}

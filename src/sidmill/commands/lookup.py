@@ -1,5 +1,6 @@
 """Questions to a release, for `sidmill lookup` and `sidmill serve`. Only text needs torch."""
 
+import re
 from collections.abc import Mapping, Sequence
 from copy import copy
 from functools import cached_property
@@ -25,6 +26,7 @@ from sidmill.tables.matrices import checked
 from sidmill.tables.text import clean
 
 MAX_TEXT_CHARACTERS = 100_000
+PLAIN = r"[-./0-9A-Za-z]+(?: [-./0-9A-Za-z]+)*"  # text that needs no cleaning
 
 
 class NotFound(InputError):
@@ -90,24 +92,22 @@ class Finder:
         self, text: str, limit: int, exclude: Any = None, among: Any = None, where: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
         """The item with the key `text`, and then those that best answer it as a query. The filters apply to both."""
-        words, allowed = _cleaned([text])[0], None
+        words, allowed = _cleaned([text]), None
         if exclude is not None or among is not None or where:
             allowed = allowed_items(self._rows or self._all_rows(), self.catalog, exclude, among, where)
-        by_meaning = words and self.embeds and not self.encoder_missing
-        vector = self._embedded([text], query=True)[0] if by_meaning else None
+        by_meaning = words[0] and self.embeds and not self.encoder_missing
+        vector = self._embedded(words, query=True)[0] if by_meaning else None
+        best, similarities = self._searcher.search(words[0], vector, limit, allowed)
         keyed = [row for row in [self._row(text.strip())] if row is not None and (allowed is None or allowed[row])]
-        rows = list(dict.fromkeys([*keyed, *self._searcher.search(words, vector, limit, allowed).tolist()]))[:limit]
-        similarities = [None] * len(rows)
-        if vector is not None:  # text vectors have unit length
-            similarities = (
-                self._searcher.content.similarities(vector, np.array(rows, int)).astype(float).round(4).tolist()
-            )
-        matches = [self._item(row) | {"similarity": each} for row, each in zip(rows, similarities, strict=True)]
+        matches = [
+            self._item(row) | {"similarity": None if similarities is None else round(float(similarities[row]), 4)}
+            for row in list(dict.fromkeys([*keyed, *best.tolist()]))[:limit]
+        ]
         return {"release": self.release.name, "matches": matches}
 
     def near(self, text: str, limit: int, *filters: Any) -> dict[str, Any]:
         """`search`, with the codes that an item with this text would have, if the release has a text encoder."""
-        _check_filled(_cleaned([text]))
+        _check_filled(words := _cleaned([text]))
         found = self.search(text, limit, *filters)
         if not self.embeds and not found["matches"] and not self._titles.is_not_null().any():
             raise NotFound(
@@ -118,7 +118,7 @@ class Finder:
             return found
         # A text has no values for any prefix columns, so it is shown under those of the best item.
         prefix = found["matches"][0]["codes"][: prefix_levels(self.release)]
-        codes = prefix + self.release.tokenizer.encode(self._embedded([text]))[0].tolist()
+        codes = prefix + self.release.tokenizer.encode(self._embedded(words))[0].tolist()
         return {"release": self.release.name, **_spelled(codes), "matches": found["matches"]}
 
     def encode(
@@ -132,7 +132,7 @@ class Finder:
         `prefixes` are each one's values in the release's prefix columns.
         """
         release, top, results = self.release, prefix_levels(self.release), []
-        matrix = checked(vectors, "vectors") if texts is None else self._embedded(texts)
+        matrix = checked(vectors, "vectors") if texts is None else self._embedded(_cleaned(texts))
         if prefixes and (len(prefixes) != len(matrix) or any(len(each) != top for each in prefixes)):
             raise InputError(f"prefixes: give a list of {top} value(s) for each of the {len(matrix)} items.")
         values = tuple(clean(pl.Series(column, dtype=pl.String)) for column in zip(*prefixes or (), strict=True))
@@ -142,8 +142,8 @@ class Finder:
             results.append(_spelled(codes) | {"key": self._keys[int(rows[0])] if len(rows) else None})
         return {"release": self.release.name, "results": results}
 
-    def _embedded(self, texts: Sequence[str], query: bool = False) -> np.ndarray:
-        _check_filled(cleaned := _cleaned(texts))
+    def _embedded(self, cleaned: pl.Series, query: bool = False) -> np.ndarray:
+        _check_filled(cleaned)
         vectors = embed_for(self.release, Catalog(cleaned, cleaned), query=query)
         self.encoder_missing = False
         return vectors
@@ -186,6 +186,8 @@ def describe(answer: Mapping[str, Any]) -> str:
 def _cleaned(texts: Sequence[str]) -> pl.Series:
     if max(map(len, texts)) > MAX_TEXT_CHARACTERS:
         raise InputError(f"A text is over the limit of {MAX_TEXT_CHARACTERS:,} characters. Give its start.")
+    if len(texts) == 1 and re.fullmatch(PLAIN, texts[0]):  # as most queries are, which saves them a millisecond
+        return pl.Series(texts)
     try:
         return clean(pl.Series(texts, dtype=pl.String))
     except (UnicodeError, TypeError):

@@ -10,7 +10,6 @@ from safetensors.numpy import load, save
 from sidmill.embed.behaviour import popular_items, towards_neighbours, used_neighbours
 from sidmill.release.files import CONTENT, FORMAT_VERSION
 from sidmill.release.release import Release
-from sidmill.search.scan import scan
 from sidmill.tables.matrices import allocate
 from sidmill.tiles import in_parallel, product, tiles
 
@@ -89,21 +88,10 @@ class Content:
             full[part] = self.centre + (self.vectors[part] * self.scales[part, None] * self.spreads) @ self.axes
         return full
 
-    def search(self, vector: np.ndarray, count: int, among: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """The highest `similarities` of the items in the mask `among`, and their rows."""
-        scores, rows = scan(self._along(vector)[None], self.vectors, count, among=among, scales=self.scales)
-        return self.centre @ vector + scores[rows >= 0], rows[rows >= 0]
-
-    def similarities(self, vector: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """The dot products of a full vector with those of the items `rows`, as far as they are kept."""
-        return self.centre @ vector + (self.vectors[rows] @ self._along(vector)) * self.scales[rows]
-
-    def deviation(self, vector: np.ndarray) -> float:
-        """About the standard deviation of all the items' `similarities`, as their whitened vectors have one of 1."""
-        return float(np.linalg.norm(self._along(vector))) or 1.0
-
-    def _along(self, vector: np.ndarray) -> np.ndarray:
-        return (self.axes @ vector * self.spreads).astype(np.float32)
+    def similarities(self, vector: np.ndarray) -> np.ndarray:
+        """The dot products of a full vector with the items', as far as those are kept."""
+        along = (self.axes @ vector * self.spreads).astype(np.float32)
+        return np.einsum("ij,j", self.vectors, along) * self.scales + self.centre @ vector  # with no copy as floats
 
     def to_bytes(self) -> bytes:
         tensors = {POPULAR if name == "popular" else name: values for name, values in vars(self).items()}

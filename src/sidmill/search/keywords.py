@@ -78,5 +78,5 @@ class KeywordIndex:
 
 def folded(texts: pl.Series) -> pl.Series:
     """Each text's words, in lower case and without accents, with one space before and after each."""
-    plain = texts.str.normalize("NFKD").str.replace_all(r"\p{M}|['’]", "").str.to_lowercase()
-    return " " + plain.str.extract_all(WORD).list.join(" ") + " "
+    plain = pl.lit(texts).str.normalize("NFKD").str.replace_all(r"\p{M}|['’]", "").str.to_lowercase()
+    return pl.select(" " + plain.str.extract_all(WORD).list.join(" ") + " ").to_series()

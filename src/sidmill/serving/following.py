@@ -220,7 +220,7 @@ def _ready(path: Path, model: Path | None, paired: bool, before: Served | None =
                 f"{model} is a recommender of release {recommender.release}, but {path} is release {release.name}. "
                 "Both are taken up once they agree."
             )
-        recommender = ready_to_serve(recommender.on(release), before and before.recommender)
+        recommender = ready_to_serve(recommender.on(release), before.recommender if before else None)
     finder = Finder(release)
     if before and (catalog := before.finder.catalog):
         finder.catalog = recommender._catalog if recommender else catalog.on(release.table("ids")["key"])

@@ -1,5 +1,4 @@
 // The search takes what `sidmill lookup` does, a key or an ID, and also words and "quoted phrases" of a title.
-// The server searches titles by the same rules, in search/words.py.
 
 const folded = (text) => text.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase().replace(/[^\p{L}\p{N}]+/gu, " ").trim();
 let searchable = null;
