@@ -51,6 +51,9 @@ TIME = (
     *("eventtimestamp", "invoicedate", "transactiondate", "ordertime", "orderpurchasetimestamp", "datecreated"),
 )
 EVENT = ("eventtype", "event", "eventname", "behaviortype", "behavior", "behaviour", "action", "actiontype", "type")
+QUERY = ("query", "querytext", "searchquery", "searchterm", "searchterms", "search", "keyword", "keywords", "question")
+GRADE = ("relevance", "relevancescore", "relevant", "grade", "rating", "judgment", "judgement", "escilabel", "label")
+COUNT = ("weight", "count", "clicks", "clickcount", "clicked", "purchases", "frequency", "score", "similarity")
 USUAL = {*KEY, *TITLE, *DETAILS, *VECTOR, *USER, *HISTORY, *TIME}
 
 

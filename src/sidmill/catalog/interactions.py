@@ -243,7 +243,9 @@ def _check_counted_from_zero(source: str, items: pl.Series, keys: pl.Series) -> 
         )
 
 
-def _catalog_rows(source: str, items: pl.Series, catalog: Catalog, params: DataParams) -> pl.DataFrame:
+def catalog_rows(
+    source: str, items: pl.Series, catalog: Catalog, params: DataParams, unit: str, advice: str
+) -> pl.DataFrame:
     """Each `item`'s row of the catalog, or null. It is then `unknown`, unless it was left out on purpose."""
     numbers, named = users.numbered(items)
     named = named.cast(pl.String)
@@ -254,29 +256,30 @@ def _catalog_rows(source: str, items: pl.Series, catalog: Catalog, params: DataP
     if catalog.left_out is not None and len(catalog.left_out):  # on purpose
         gone = unknown & find_rows(named, catalog.left_out).is_not_null().to_numpy()
         if gone.all():
-            raise InputError(f"{source}: every interaction is with an item that data.filter leaves out.")
+            raise InputError(f"{source}: every {unit} is with an item that data.filter leaves out.")
         if gone.any():
-            log.info(
-                f"{source}: left out {counts[gone].sum():,} interactions with items that were left out of the catalog."
-            )
+            log.info(f"{source}: left out {counts[gone].sum():,} {unit}s with items that were left out of the catalog.")
         unknown = unknown & ~gone
     if unknown.any():
         example = quoted(named[int(numbers[unknown[numbers].argmax()])])
         if rows.null_count() == len(rows):
             raise InputError(
                 f"{source}: no item is in the catalog. Items here look like {example}, and the catalog's "
-                f"keys like {quoted(catalog.keys[0])}. Check data.item_column and data.key_column."
+                f"keys like {quoted(catalog.keys[0])}. {advice}"
             )
         # A release does not list the items that its filter left out.
         (log.info if params.filter and catalog.filtered is None else log.warning)(
-            f"{source}: left out {counts[unknown].sum():,} of {len(items):,} interactions, whose "
+            f"{source}: left out {counts[unknown].sum():,} of {len(items):,} {unit}s, whose "
             f"{unknown.sum():,} item(s) are not in the catalog, first {example}."
         )
     return pl.DataFrame({"item": rows.gather(numbers), "unknown": unknown[numbers]})
 
 
 def _as_log(source: str, rows: _Rows, catalog: Catalog, params: DataParams, user_keys: bool, crawlers: bool) -> Log:
-    events = rows.events.with_columns(*_catalog_rows(source, rows.events["item"], catalog, params))
+    advice = "Check data.item_column and data.key_column."
+    events = rows.events.with_columns(
+        *catalog_rows(source, rows.events["item"], catalog, params, "interaction", advice)
+    )
     apart = pl.col("returned") | (pl.col("weight") == 0 if "weight" in events.columns else False)
     events, returns = events.filter(~apart).drop("returned"), events.filter(apart).drop_nulls("item")
     left_out = events.filter("unknown").select("ticks", why=pl.lit("unknown"))

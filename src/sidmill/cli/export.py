@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from sidmill.cli.options import ParamsFile, ReleasePath, Settings
+from sidmill.errors import InputError
 
 
 def export(
@@ -17,6 +18,7 @@ def export(
     interactions: Annotated[
         str | None, typer.Option(metavar="FILE", help="lcrec, sft: the log. By default, the release's own.")
     ] = None,
+    queries: Annotated[str | None, typer.Option(metavar="FILE", help="sft: search queries and their items.")] = None,
     users: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="lcrec, sft: also write each user's number and key, outside the export."),
@@ -35,7 +37,9 @@ def export(
     from sidmill.commands.export import export
     from sidmill.params import gather
 
-    given = gather(params, settings)
+    if queries and name != "sft":
+        raise InputError(f"--queries is for --format sft, not {name}. Leave it out.")
+    given = gather(params, settings).over({"data.queries": queries} if queries else {})
     written = export(
         release,
         name,

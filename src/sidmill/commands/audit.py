@@ -10,13 +10,14 @@ import polars as pl
 from sidmill.catalog.interactions import read_interactions
 from sidmill.catalog.items import Catalog, read_catalog
 from sidmill.catalog.log import Log
+from sidmill.catalog.related import read_queries
 from sidmill.errors import InputError
 from sidmill.evaluate.audit import faults
 from sidmill.evaluate.verdict import verdict
 from sidmill.formats.index import Index, catalog_rows, read_index
 from sidmill.ids import vocabulary
 from sidmill.params import Params
-from sidmill.release.encoding import embed_for, read_like
+from sidmill.release.encoding import embed_for, item_keys, query_codes, read_like
 from sidmill.release.keys import stored_keys
 from sidmill.release.lineage import rows_in
 from sidmill.release.release import Release, load, prefix_levels
@@ -51,6 +52,8 @@ def audit(
     items = replace(catalog, keys=index.keys) if embeddings else index.keys
     used = read_interactions(data, items, stored=release.manifest["log"] if release else None)
 
+    queries = read_queries(data, item_keys(release) if release else Catalog(index.keys))
+
     found = {name: value for name, value in release.metrics.items() if name != "format_version"} if release else {}
     found |= faults(index, release.manifest["codebook_sizes"] if release else None, titles, found.get("spare_codes"))
     unseen, by_release = index.codes, used
@@ -60,6 +63,12 @@ def audit(
         unseen = codes_before_last_orders(release, by_release)[places]
     if vectors is not None or used is not None:
         found |= _quality(index.codes, unseen, vectors, used, found.get("baselines", {}))
+    if queries is not None:
+        from sidmill.evaluate.queries import query_figures
+
+        # A query has no values for prefix columns, so a release is judged by the levels after those.
+        codes = release.ids[:, prefix_levels(release) :] if release else index.codes
+        found["queries"] = query_figures(queries, codes, lambda texts: query_codes(release, texts) if release else None)
     if recommend:
         found["recommendation"] = _recommendation(release or index.codes, by_release, params)
     judged = found["codebook_sizes"][: -1 if found["last_level_counts"] else None]

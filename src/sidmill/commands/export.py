@@ -15,6 +15,7 @@ from sidmill.formats.ngrams import MOST_ROWS
 from sidmill.formats.users import renumbered
 from sidmill.params import Given, ParamsLike, gather
 from sidmill.params.data import DEMO
+from sidmill.release.encoding import item_keys
 from sidmill.release.ledger import related
 from sidmill.release.release import Release, load
 from sidmill.stages.identity import log_hashes
@@ -71,7 +72,21 @@ def export(
         raise InputError(f"--since: release {since.name} comes after {release.name}. Swap the two.")
     if name in WITH_LOG:
         given["interactions"] = _log(release, interactions, settings, needed=name == "sft")
+    if name == "sft":
+        given["queries"] = _queries(release, settings)
     return formats.export(release, name, Path(out), formats.Options(**given))
+
+
+def _queries(release: Release, settings: Given) -> pl.DataFrame | None:
+    """Only on request, since people type personal things into a search box."""
+    from sidmill.catalog.related import read_queries
+    from sidmill.stages.parent import log_params
+
+    params = settings.parse(log_params(release))
+    queries = read_queries(params.data, item_keys(release))
+    if queries is None and release.manifest["params"]["data"].get("queries"):
+        log.info("No queries are written. For those, give --queries.")
+    return queries.with_columns(role=TRAIN) if queries is not None and params.prepare.split == "none" else queries
 
 
 def _log(release: Release, given: Any, settings: Given, needed: bool) -> pl.DataFrame | None:

@@ -39,7 +39,7 @@ def fit(
     item. The interactions are a file or a table. With `out`, the release is saved there, and the same call resumes
     after an interruption. With `previous`, old items keep their IDs, within `release.max_churn`.
     `params` is a params file or a mapping, such as `{"train.epochs": 20}`. Keywords are laid over it:
-    `seed=1, model={"kind": "rqkmeans"}`.
+    `seed=1, model={"kind": "rqkmeans"}, data={"queries": "queries.csv", "related": "pairs.csv"}`.
     """
     if vectors_or_path is None:
         raise InputError("fit: give a matrix, a table or the path of a catalog, not None.")

@@ -39,7 +39,9 @@ def import_checkpoint(
 ) -> Release:
     """Write the release to `out`. The params of `model` are what `fit --previous` will train with."""
     check_out(out)
-    settings = settings.over({"data.path": str(embeddings), "data.interactions": None})
+    settings = settings.over(
+        {"data": {"path": str(embeddings), "interactions": None, "queries": None, "related": None}}
+    )
     given, source = settings.parse(), settings.source
     if given.model.prefix_columns or (data := given.data).sources:
         raise InputError(f"{source}: an imported model has no model.prefix_columns or data.sources. Leave them out.")

@@ -3,9 +3,12 @@
 The result lies in the content vectors' own space, with no basis fitted to the interactions. So `encode` works on
 content alone, and one release's vectors compare with the next one's. An item that nobody has used borrows the behaviour
 of its neighbours: the popular items with the most similar content.
+
+Search queries and related pairs are blended in by the same rule, before the log and however large that is.
 """
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import TYPE_CHECKING
 
@@ -25,6 +28,7 @@ WINDOW = 5  # two interactions of one user count as together if they are at most
 SIGNATURE_WEIGHT = 3.0  # how much it matters which items are used with an item, beside what those items are like
 NEIGHBOURS = 8
 MAX_POPULAR = 4096  # the most items among which neighbours are sought
+RELATED_SHARE = 0.75  # of the weight: queries and pairs say less of each item than a log does
 _BLOCK_FLOATS = 2**21
 
 
@@ -36,45 +40,47 @@ def blend(
     device: "torch.device | None" = None,
 ) -> np.ndarray:
     """Turn each vector, about the catalog's mean, towards the items one and two steps from it in people's histories."""
-    used, transitions = _transitions(interactions, len(vectors))
+    used, transitions = _transitions([interactions], len(vectors))
     if not len(used):
         return vectors
-    width, size = vectors.shape[1], max(_BLOCK_FLOATS // vectors.shape[1], 1)
-    mean = vectors.mean(0, dtype=np.float64).astype(np.float32)
-
-    def filled(rows: int, make: Callable[[slice], np.ndarray]) -> np.ndarray:
-        array = allocate(rows, width, np.float32)
-        for start in range(0, rows, size):
-            array[start : start + size] = make(slice(start, start + size))
-        return array
-
-    def step(traits: np.ndarray) -> np.ndarray:
-        typical = transitions.mean(0).astype(np.float32) @ traits
-        return filled(len(used), lambda part: _unit(transitions[part] @ traits - typical))
-
-    near = step(
-        filled(
-            len(used),
-            lambda part: (
-                _unit(vectors[used[part]] - mean) + SIGNATURE_WEIGHT * signatures(key_hashes[used[part]], width)
-            ),
-        )
-    )
-    far = step(near)
-    blended = filled(len(vectors), lambda part: vectors[part])
-    for start in range(0, len(used), size):
-        part = slice(start, start + size)
-        blended[used[part]] = _turned(vectors[used[part]], mean, near[part] + far[part], weight)
+    width, mean = vectors.shape[1], vectors.mean(0, dtype=np.float64).astype(np.float32)
+    pulls = _pulls(vectors, mean, key_hashes, used, transitions)
+    blended = _filled(len(vectors), width, lambda part: vectors[part])
+    for part in _parts(len(used), width):
+        blended[used[part]] = _turned(vectors[used[part]], mean, pulls[part], weight)
 
     counts = np.bincount(interactions.item, minlength=len(vectors))
     pool, unused = popular_items(counts, np.argsort(key_hashes)), np.flatnonzero(counts == 0)
     content, behaviour = vectors[pool] - mean, blended[pool]
-    for start in range(0, len(unused), size):
-        rows = unused[start : start + size]
+    for part in _parts(len(unused), width):
+        rows = unused[part]
         blended[rows] = towards_neighbours(
             vectors[rows], mean, used_neighbours(vectors[rows] - mean, content, device), behaviour, weight
         )
     return blended
+
+
+def blend_related(
+    vectors: np.ndarray, key_hashes: np.ndarray, groups: Sequence[Log], texts: np.ndarray | None, weight: float
+) -> np.ndarray:
+    """Turn each vector towards the items that share a query or a pair with it, and as far towards its queries' texts.
+
+    In `groups`, each query or pair is a user with one order. `texts` has a vector for each user of the first. An item
+    that is in no group stays as it is: borrowing from its neighbours made queries find it less often.
+    """
+    from scipy import sparse
+
+    width, mean = vectors.shape[1], vectors.mean(0, dtype=np.float64).astype(np.float32)
+    pulls = _filled(len(vectors), width, lambda part: np.zeros_like(vectors[part]))
+    used, transitions = _transitions(groups, len(vectors))
+    if len(used):
+        pulls[used] = _pulls(vectors, mean, key_hashes, used, transitions)
+    if texts is not None:
+        answers = sparse.csr_array((groups[0].weight, (groups[0].item, groups[0].user)), (len(vectors), len(texts)))
+        directions = _filled(len(texts), width, lambda part: _unit(texts[part] - mean))
+        for part in _parts(len(vectors), width):
+            pulls[part] = _unit(pulls[part]) + _unit(answers[part] @ directions)
+    return _filled(len(vectors), width, lambda part: _turned(vectors[part], mean, pulls[part], RELATED_SHARE * weight))
 
 
 def popular_items(counts: np.ndarray, order: np.ndarray) -> np.ndarray:
@@ -105,15 +111,45 @@ def _turned(vectors: np.ndarray, mean: np.ndarray, pull: np.ndarray, weight: flo
     return mean + np.linalg.norm(own, axis=1, keepdims=True) * _unit((1 - weight) * _unit(own) + weight * _unit(pull))
 
 
-def _transitions(interactions: Log, count: int) -> tuple[np.ndarray, "sparse.csr_array"]:
+def _pulls(
+    vectors: np.ndarray, mean: np.ndarray, key_hashes: np.ndarray, used: np.ndarray, transitions: "sparse.csr_array"
+) -> np.ndarray:
+    """For each of the items `used`, the direction of those one step from it plus that of those two steps from it."""
+    width = vectors.shape[1]
+
+    def own(part: slice) -> np.ndarray:
+        return _unit(vectors[used[part]] - mean) + SIGNATURE_WEIGHT * signatures(key_hashes[used[part]], width)
+
+    def step(traits: np.ndarray) -> np.ndarray:
+        typical = transitions.mean(0).astype(np.float32) @ traits
+        return _filled(len(used), width, lambda part: _unit(transitions[part] @ traits - typical))
+
+    near = step(_filled(len(used), width, own))
+    near += step(near)
+    return near
+
+
+def _transitions(logs: Sequence[Log], count: int) -> tuple[np.ndarray, "sparse.csr_array"]:
     """The items that were used with another, and among those, each one's share of each other. Rows sum to 1."""
-    follows = cooccurrence(interactions, count, WINDOW)
+    follows = reduce(operator.add, (cooccurrence(each, count, WINDOW) for each in logs))
     shares = follows + follows.T
     used = np.flatnonzero(np.diff(shares.indptr))
     shares = shares[used][:, used]
     shares.data *= shares.sum(1)[shares.indices] ** -0.3  # a best-seller says little about the items used with it
     shares.data /= np.repeat(shares.sum(1), np.diff(shares.indptr))
     return used, shares
+
+
+def _parts(rows: int, width: int) -> list[slice]:
+    size = max(_BLOCK_FLOATS // width, 1)
+    return [slice(start, start + size) for start in range(0, rows, size)]
+
+
+def _filled(rows: int, width: int, make: Callable[[slice], np.ndarray]) -> np.ndarray:
+    array = allocate(rows, width, np.float32)
+    for part in _parts(rows, width):
+        array[part] = make(part)
+    return array
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:

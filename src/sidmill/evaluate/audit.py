@@ -76,6 +76,21 @@ def describe(found: Mapping[str, Any]) -> str:
         spelled = ("" if group["id"][0].startswith("<") else " ").join(group["id"])
         lines.append(printable(f"    {spelled}  {group['items']:,} items: {', '.join(group['keys'])[:200]}{more}"))
         lines += [printable(f"      {title}") for title in group.get("titles", [])[:3] if title]
+    if "queries" in found:
+        lines += ["", *_query_lines(found["queries"])]
     if "neighbour_recall" not in found.get("baselines", {}):
         lines += ["", "Give --embeddings to measure how well the IDs describe their items."]
     return "\n".join(lines)
+
+
+def _query_lines(figures: Mapping[str, Any]) -> list[str]:
+    lines = ["  queries      scored  query recall  same-query recall"]
+    for name in ("test", "validation", "train"):
+        part = figures[name]
+        recalls = (f"{part[each]:.4f}" if each in part else "-" for each in ("query_recall", "same_query_recall"))
+        lines.append("  {:<11} {:>7,} {:>13} {:>18}".format(name, part["queries"], *recalls))
+    return [
+        *lines,
+        f"  Chance is {figures['chance']:.4f}. Query recall needs a release that was made from text.",
+        "  IDs that were fitted with --queries have learnt the train queries. Another tool's may have learnt them all.",
+    ]

@@ -117,7 +117,7 @@ def neighbour_recalls(
     if queries is None:
         count = int(np.clip(COMPARISONS // len(vectors), FEWEST_QUERIES, QUERIES))
         queries = np.random.default_rng(0).permutation(len(vectors))[:count]
-    return _chances(codes, *neighbour_pairs(vectors, queries, device)).reshape(len(queries), -1).mean(1)
+    return chances(codes, *neighbour_pairs(vectors, queries, device)).reshape(len(queries), -1).mean(1)
 
 
 def neighbour_pairs(vectors: np.ndarray, queries: np.ndarray, device: torch.device = CPU) -> np.ndarray:
@@ -179,16 +179,19 @@ def next_pairs(interactions: Log) -> np.ndarray:
 
 def prefix_recall(codes: np.ndarray, queries: np.ndarray, targets: np.ndarray) -> float:
     """The chance that a target is among the 100 items that share the longest prefix with its query, ties by lot."""
-    return float(_chances(codes, queries, targets).mean())
+    return float(chances(codes, queries, targets).mean())
 
 
-def _chances(codes: np.ndarray, queries: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    as_near = np.full(len(queries), len(codes) - 1)  # other items at least as near to the query as its target
+def chances(codes: np.ndarray, queries: np.ndarray, targets: np.ndarray, items: int | None = None) -> np.ndarray:
+    """For each of `queries`, that of `prefix_recall`. With `items`, the rows of `codes` after those are no items."""
+    items = items or len(codes)
+    own = queries < items
+    as_near = items - own  # other items at least as near to the query as its target
     nearer = np.zeros(len(queries))
     together = np.ones(len(queries), bool)
     for length in range(1, codes.shape[1] + 1):
         group = groups(codes[:, :length])
-        others = np.bincount(group)[group[queries]] - 1
+        others = np.bincount(group[:items], minlength=group.max() + 1)[group[queries]] - own
         still = group[queries] == group[targets]
         as_near, nearer = np.where(still, others, as_near), np.where(together & ~still, others, nearer)
         together = still

@@ -39,6 +39,7 @@ class Options:
     """What some formats take besides the release."""
 
     interactions: pl.DataFrame | None = None  # as `read_interactions` gives them, with `user_key` and `role`
+    queries: pl.DataFrame | None = None  # as `read_queries` gives them
     users: Path | None = None  # where to write which key each user's number stands for
     since: Release | None = None
     history: int = sft.DEFAULT_HISTORY
@@ -189,7 +190,7 @@ def _sft(release: Release, out: Path, options: Options) -> Files:
     files, since = {}, options.since
     for name in ["train"] if since else SPLITS:
         content, writer, counts = io.BytesIO(), None, dict[str, int]()
-        for block in sft.examples(release, options.interactions, SPLITS[name], options.history, since):
+        for block in sft.examples(release, options.interactions, options.queries, SPLITS[name], options.history, since):
             if block.is_empty():
                 continue
             table = block.to_arrow().replace_schema_metadata(SFT_METADATA | {"release": release.name})
@@ -203,7 +204,9 @@ def _sft(release: Release, out: Path, options: Options) -> Files:
     if stale := [path for name in SPLITS if (path := out / f"{name}.parquet").exists() and path not in files]:
         raise InputError(f"{stale[0]} is there already, and would be loaded too. Move it, or choose another place.")
     if not files and not since:
-        raise InputError(f"Release {release.name} has no titles, so examples need histories. Give --interactions.")
+        raise InputError(
+            f"Release {release.name} has no titles, so examples need histories. Give --interactions, or --queries."
+        )
     if not files and since:
         log.warning(f"There is nothing to learn again since release {since.name}, so nothing was written.")
     return files

@@ -18,10 +18,16 @@ BLOCK = 2**21  # items of histories that are spelt out at a time
 NEXT_ITEM = "History:{},"
 TITLE_TO_ID = "Title: {}\nID:"
 ID_TO_TITLE = "ID:{}\nTitle:"
+QUERY_TO_ID = "Query: {}\nID:"
 
 
 def examples(
-    release: Release, log: pl.DataFrame | None, role: int, history: int, since: Release | None
+    release: Release,
+    log: pl.DataFrame | None,
+    queries: pl.DataFrame | None,
+    role: int,
+    history: int,
+    since: Release | None,
 ) -> Iterator[pl.DataFrame]:
     """The examples of one part of the split, in blocks. `log` has each row's `role`, and if it `opens` an order.
 
@@ -33,10 +39,14 @@ def examples(
         items = items.with_columns(_changes(items, since))
     if log is not None:
         yield from _next_items(items, log, role, history)
+    rest = {"key": pl.col("key"), "user": pl.lit(None, pl.Int64), "history": pl.lit([], pl.List(pl.String))}
+    if queries is not None:
+        queries = queries.filter(role=role)
+        asked = items[queries["item"]].with_columns(query=column_as_text(queries["query"])).filter("moved")
+        yield asked.select(prompt=pl.format(QUERY_TO_ID, "query"), completion="id", task=pl.lit("query_to_id"), **rest)
     if role == TRAIN:
         titled = items.filter(pl.col("title") != "", pl.col("moved") | pl.col("retitled"))
         titled = titled.with_columns(column_as_text(titled["title"]))
-        rest = {"key": pl.col("key"), "user": pl.lit(None, pl.Int64), "history": pl.lit([], pl.List(pl.String))}
         for task, prompt, completion in [
             ("title_to_id", pl.format(TITLE_TO_ID, "title"), pl.col("id")),
             ("id_to_title", pl.format(ID_TO_TITLE, "id"), " " + pl.col("title")),

@@ -1,9 +1,10 @@
 """The `data:` and `encoder:` sections of the params."""
 
+import os
 from datetime import date
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, SerializerFunctionWrapHandler, field_validator, model_serializer
 
 from sidmill.addresses import redacted
 from sidmill.params.section import Encoding, Section
@@ -26,6 +27,8 @@ class DataParams(Section):
 
     path: str | None = None  # None is the demo catalog
     interactions: str | None = None  # a file, or "demo" for the demo catalog's ratings
+    queries: str | None = None  # a file of search queries and the items that answer them
+    related: str | None = None  # a file of pairs of items
     as_of: date | None = None  # the last day, in UTC, of interactions and of films in the demo catalog
     filter: str | None = Field(default=None, max_length=1_000_000)  # a SQL condition on either input's rows
     columns: tuple[str, ...] | None = Field(default=None, min_length=1)  # in order, for a catalog with no header
@@ -50,10 +53,22 @@ class DataParams(Section):
     incomplete_rows: Literal["refuse", "skip"] = "refuse"  # for rows with no key, user, item, time or weight
     encoding: Encoding = "utf-8"
 
+    @model_serializer(mode="wrap")
+    def _without_absent_files(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Manifests and shards are told apart by hashes of these params, which an unused file must not change."""
+        return {name: value for name, value in dump(self).items() if value or name not in ("queries", "related")}
+
     @field_validator("text_columns", "columns", "interaction_columns", "image_roots", mode="before")
     @classmethod
     def _one_name_is_a_list(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
+
+    @field_validator("queries", "related", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: Any) -> Any:
+        if not isinstance(value, str | os.PathLike | None):
+            raise ValueError("give the path of a file.")
+        return os.fspath(value) if value else None
 
     @field_validator("image_roots")
     @classmethod

@@ -28,7 +28,7 @@ NEEDED = (
     f"{RELEASES}/*.dvc",
     f"{RELEASES}/*.json",
 )
-_PATH_PARAMS = re.compile(r".*\.path|data\.interactions|encoder\.(image_)?name|release\.previous")
+_PATH_PARAMS = re.compile(r".*\.path|data\.(interactions|queries|related)|encoder\.(image_)?name|release\.previous")
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ def decide(
     measured = f"drift is {drift:.4f}, {'over' if drift > max_drift else 'within'} retrain.max_drift of {max_drift:g}."
     if drift > max_drift:
         return "train", f"Trained, as {measured}"
-    if changed is not None and changed <= {"interactions", "times"} and not needs_log:
+    if changed is not None and changed <= {"interactions", "times", "queries", "related"} and not needs_log:
         return "keep", f"No item has changed, and {measured}"
     return "append", f"Appended with no training, as {measured}"
 

@@ -71,7 +71,13 @@ class SemanticIdsPipeline(Pipeline):
         return [ensure_graph("recommender"), layout.GRAPH]
 
     def _link_inputs(self) -> None:
-        given = {"catalog": self.params.data.path, "interactions": self.params.data.interactions}
+        data = self.params.data
+        given = {
+            "catalog": data.path,
+            "interactions": data.interactions,
+            "queries": data.queries,
+            "related": data.related,
+        }
         paths, raw = {name: fetch(path) for name, path in given.items() if path}, layout.RAW.resolve()
         outside = {name: path for name, path in paths.items() if not path.resolve().is_relative_to(raw)}
         outside = {name: path for name, path in outside.items() if not raw.is_relative_to(path.resolve())}

@@ -20,6 +20,7 @@ from sidmill.errors import InputError
 from sidmill.ids import prefix_codes
 from sidmill.params.data import DataParams, EncoderParams, SourceParams
 from sidmill.release.files import MANIFEST
+from sidmill.storage import user_cache
 from sidmill.tables.matrices import checked
 from sidmill.tables.table import from_frame, is_frame
 from sidmill.tables.text import clean, without_cut_tag
@@ -39,6 +40,12 @@ def read_options(manifest: Mapping[str, Any], stored_keys: pl.Series | None) -> 
         columns=manifest["columns"],
         stored_keys=stored_keys,
     )
+
+
+def item_keys(release: "Release") -> Catalog:
+    """A release's items, as far as the reader of a file that names them needs."""
+    column = next(iter(release.manifest["columns"].get("key", ())), None)
+    return Catalog(release.table("ids")["key"], positional=release.manifest["positional"], key_column=column)
 
 
 def stored_encoder(manifest: Mapping[str, Any]) -> dict[str, Any]:
@@ -147,6 +154,22 @@ def embed_for(
     return vectors_for(
         release.manifest, catalog, release.manifest["dimensions"], f"release {release.name}", cache, device, query
     )
+
+
+def embed_queries(
+    manifest: Mapping[str, Any], queries: pl.Series, dimensions: int, device: str = "cpu"
+) -> np.ndarray | None:
+    """Their vectors, or None if the items were not made from text."""
+    if not manifest["encoder"] or "text" not in ({each["kind"] for each in manifest["sources"]} or {"text"}):
+        return None
+    cache = user_cache("embeddings")
+    return vectors_for(manifest, Catalog(queries, queries), dimensions, "the release", cache, device, query=True)
+
+
+def query_codes(release: "Release", queries: pl.Series) -> np.ndarray | None:
+    """Their nearest codes, with no prefix, or None if the items were not made from text."""
+    vectors = embed_queries(release.manifest, queries, release.manifest["dimensions"])
+    return None if vectors is None else release.tokenizer.encode(vectors)
 
 
 def check_dimensions(release: "Release", dimensions: int, source: str) -> None:

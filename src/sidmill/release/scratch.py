@@ -1,4 +1,7 @@
-"""IDs to measure with, where a release's own were blended with the very rows that are to be predicted."""
+"""IDs to measure with, where a release's own were blended with the very rows that are to be predicted.
+
+They leave out a release's queries and related pairs, which have no times and are often counted from those rows.
+"""
 
 import numpy as np
 

@@ -14,8 +14,9 @@ from sidmill.catalog.interactions import read_interactions
 from sidmill.catalog.items import Catalog, ReadOptions, read_catalog
 from sidmill.catalog.log import Log
 from sidmill.catalog.log_items import FROM_LOG, is_same_input, read_log_items
+from sidmill.catalog.related import as_log, read_queries, read_related
 from sidmill.catalog.rules import CURRENT, Rules, stored_rules
-from sidmill.catalog.split import learnable, newest
+from sidmill.catalog.split import TRAIN, learnable, newest
 from sidmill.embed.fusion import fuse, source_weights
 from sidmill.embed.images import image_revision
 from sidmill.embed.texts import embed, encoder_revision
@@ -23,13 +24,13 @@ from sidmill.errors import InputError
 from sidmill.migrate import release as migrate
 from sidmill.params import Params
 from sidmill.params.data import EncoderParams
-from sidmill.release.encoding import read_options
+from sidmill.release.encoding import embed_queries, read_options
 from sidmill.release.files import Origin
 from sidmill.release.keys import stored_keys
 from sidmill.release.lineage import PREFIX
 from sidmill.release.release import Release
 from sidmill.stages.identity import input_hashes, recorded
-from sidmill.storage import atomic, read_json, user_cache, write_json
+from sidmill.storage import array_hash, atomic, read_json, user_cache, write_json
 from sidmill.tables.limits import MAX_VALUE
 
 log = logging.getLogger("sidmill")
@@ -44,7 +45,7 @@ class Prepared:
 
     items: pl.DataFrame  # those of `item_table`
     counts: np.ndarray  # of each item's training interactions
-    vectors: np.ndarray  # what the IDs are made from: the content, blended with behaviour if there are interactions
+    vectors: np.ndarray  # what the IDs are made from: the content, blended with any log, queries and related pairs
     content: np.ndarray  # what they are judged on; the same array if nothing was blended
     order: np.ndarray  # the rows, shuffled by a seeded hash of their keys; the held-out ones come last
     interactions: Log | None
@@ -150,6 +151,7 @@ def prepare(
     """
     catalog = read_items(params, parent, log_table=log_table) if catalog is None else catalog
     interactions = read_interactions(params.data, catalog, log_table, stored=reading)
+    groups = _training_groups(params, catalog)
     rules = stored_rules(parent.manifest) if parent else CURRENT
     encoder = pinned_encoder(catalog, params.encoder, rules)
     sources: list[dict[str, Any]] = []
@@ -172,6 +174,9 @@ def prepare(
 
     items = item_table(catalog)
     vectors, counts = content, np.zeros(len(catalog), np.int64)
+    if groups and params.prepare.collaborative_weight:
+        made = {"encoder": encoder, "sources": sources, "input_version": rules.version}
+        vectors = _with_groups(content, catalog.keys, groups, made, params)
     if interactions is not None:
         training = interactions.filter(learnable(interactions, params.prepare.split))
         counts = np.bincount(training.item, minlength=len(catalog))
@@ -179,7 +184,7 @@ def prepare(
             from sidmill.embed.behaviour import blend
             from sidmill.hardware import local_device
 
-            vectors = blend(content, text_hashes(catalog.keys, params.seed), training, weight, local_device(params))
+            vectors = blend(vectors, text_hashes(catalog.keys, params.seed), training, weight, local_device(params))
             rest = f" Another {held:,} are held out." if (held := len(interactions) - len(training)) else ""
             log.info(f"Blended in {len(training):,} interactions, on {np.count_nonzero(counts):,} items.{rest}")
     return Prepared(
@@ -193,11 +198,39 @@ def prepare(
         encoder=encoder,
         positional=catalog.positional,
         heldout=min(int(params.prepare.holdout * len(catalog)), MOST_HELD_OUT),
-        inputs=input_hashes(items, interactions),
+        inputs=input_hashes(items, interactions)
+        | {name: array_hash(*map(np.asarray, rows["group", "item", "weight"])) for name, rows in groups.items()},
         input_version=rules.version,
         sources=sources,
         columns={role: list(names) for role, names in catalog.columns.items()},
     )
+
+
+def _training_groups(params: Params, catalog: Catalog) -> dict[str, pl.DataFrame]:
+    """What there is to learn from in the "queries" and the "related" pairs."""
+    queries = read_queries(params.data, catalog)
+    if queries is not None:
+        count, queries = queries["group"].n_unique(), queries.filter(role=TRAIN)
+        log.info(f"Of {count:,} queries, {count - queries['group'].n_unique():,} are held out.")
+    found = {"queries": queries, "related": read_related(params.data, catalog)}
+    return {name: rows for name, rows in found.items() if rows is not None and len(rows)}
+
+
+def _with_groups(
+    content: np.ndarray, keys: pl.Series, groups: dict[str, pl.DataFrame], made: dict[str, Any], params: Params
+) -> np.ndarray:
+    """`made` says how `content` was made, as a manifest does."""
+    from sidmill.embed.behaviour import blend_related
+    from sidmill.hardware import local_device
+
+    texts = None
+    if "queries" in groups:
+        queries = groups["queries"].unique("group", maintain_order=True)["query"]
+        texts = embed_queries(made, queries, content.shape[1], str(local_device(params)))
+        if texts is None:
+            log.info("The catalog has no text to embed, so queries count only by the items that they share.")
+    logs, weight = list(map(as_log, groups.values())), params.prepare.collaborative_weight
+    return blend_related(content, text_hashes(keys, params.seed), logs, texts, weight)
 
 
 def item_table(catalog: Catalog) -> pl.DataFrame:

@@ -96,7 +96,7 @@ def _header(release: Release, name: str) -> str:
         f"{' × '.join(map(str, manifest['codebook_sizes']))} codes",
         manifest["params"]["model"]["kind"],
         manifest["encoder"]["name"] if manifest["encoder"] else f"vectors of {manifest['dimensions']:,} dimensions",
-        *(["blended with interactions"] if _is_blended(manifest) else []),
+        *(f"blended with {name}" for name in _blended_with(manifest)),
     ]
     title = f"<h1>{name} <span>sidmill release <code>{escape(release.name)}</code></span></h1>"
     return f"<header>{title}<p>{escape(' · '.join(facts))}</p></header>"
@@ -107,8 +107,10 @@ def _data_name(path: str | None, source: str) -> str:
     return PurePath(redacted(path or "").partition("?")[0]).name or source.capitalize() or "Catalog"
 
 
-def _is_blended(manifest: Mapping[str, Any]) -> bool:
-    return "interactions" in manifest["inputs"] and bool(manifest["params"]["prepare"].get("collaborative_weight"))
+def _blended_with(manifest: Mapping[str, Any]) -> list[str]:
+    names = {"interactions": "interactions", "queries": "queries", "related": "related pairs"}
+    weight = manifest["params"]["prepare"].get("collaborative_weight")
+    return [words for name, words in names.items() if weight and name in manifest["inputs"]]
 
 
 def _verdict(release: Release, metrics: Mapping[str, Any]) -> str:
