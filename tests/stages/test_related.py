@@ -51,7 +51,7 @@ def test_repeats_add_up_or_average_and_what_is_dropped_is_said(tmp_path, caplog)
     assert rows_of(tmp_path, "query,sku\nSaw,a\n saw ,a\nsaw,b\nsaw,x\n") == [("a", 2), ("b", 1)]
     assert rows_of(tmp_path, "query,sku,grade\nsaw,a,3\nsaw,a,2\nsaw,b,2\nsaw,b,0\n") == [("a", 2.5)]
     assert "left out 1 of 4 rows" in caplog.text and "Left out 1 with a grade under 1.5" in caplog.text
-    assert rows_of(tmp_path, "from,why,to,weight\na,x,b,2\nc,y,d,0\n", "related") == [("a", 2), ("b", 2)]
+    assert rows_of(tmp_path, "from,why,to,weight\na,x,b,2\nb,x,a,1\nc,y,d,0\n", "related") == [("a", 3), ("b", 3)]
 
 
 @pytest.mark.parametrize(

@@ -44,12 +44,12 @@ def read_queries(params: DataParams, catalog: Catalog) -> pl.DataFrame | None:
     table = _read(params.queries, params, items)
     with readable(table.path):
         query, item = _column(table, columns.QUERY, "query"), _column(table, items, "item_id")
-        table = complete(table, {query: "query", item: "item"}, params.incomplete_rows == "skip")
+        table, weight = _complete(table, {query: "query", item: "item"}, params)
         rows = pl.DataFrame({"query": clean(table.column(query)).str.to_lowercase().replace("", None)})
         if blank := rows["query"].null_count():
             log.warning(f"{table.path}: left out {blank:,} row(s) whose query is nothing but markup.")
         rows = rows.with_columns(item=_items(table, item, catalog, params))
-        rows = _weighted(table, rows, [query, item])
+        rows = _weighted(table, rows, [query, item], weight)
     group = strong_hashes(rows["query"])
     role = np.select([group % 20 < 2, group % 20 == 2], [TEST, VALIDATION], TRAIN)
     return _shuffled(rows.with_columns(group=group, role=role), catalog.keys)
@@ -68,11 +68,13 @@ def read_related(params: DataParams, catalog: Catalog) -> pl.DataFrame | None:
                 f"{table.path}: its columns are {listed(table.columns)}. Give it a header, two columns of the "
                 'catalog\'s keys and at most one more, "weight".'
             )
-        table = complete(table, dict.fromkeys(names, "item"), params.incomplete_rows == "skip")
-        item, other = (_items(table, name, catalog, params) for name in names)
-        rows = _weighted(table, pl.DataFrame({"item": item, "other": other}), names)
+        table, weight = _complete(table, dict.fromkeys(names, "item"), params)
+        one, other = (_items(table, name, catalog, params) for name in names)
+        rising = (one < other).fill_null(True)  # a pair has no direction
+        rows = pl.DataFrame({"item": one.zip_with(rising, other), "other": other.zip_with(rising, one)})
+        rows = _weighted(table, rows, names, weight)
     hashes = strong_hashes(catalog.keys)
-    rows = rows.with_columns(group=combined(hashes[rows["item"]], hashes[rows["other"]]))
+    rows = rows.with_columns(group=hashes[rows["item"]] + hashes[rows["other"]])
     return _shuffled(pl.concat(rows.select("group", "weight", item=each) for each in ("item", "other")), catalog.keys)
 
 
@@ -101,18 +103,23 @@ def _column(table: Table, names: Sequence[str], wanted: str) -> str:
     raise InputError(f"{table.path}: no column among {listed(table.columns)} is named like {wanted}. {RENAME}")
 
 
+def _complete(table: Table, roles: dict[str, str], params: DataParams) -> tuple[Table, str | None]:
+    """The rows that have all their cells, and the column of grades or counts, if there is one."""
+    name = find_column([each for each in table.columns if each not in roles], NUMBERS, table.path, RENAME)
+    return complete(table, roles | ({name: "weight"} if name else {}), params.incomplete_rows == "skip"), name
+
+
 def _items(table: Table, name: str, catalog: Catalog, params: DataParams) -> pl.Series:
     advice = f"Put its keys in column {quoted(name)}."
     return catalog_rows(str(table.path), table.keys(name, "item"), catalog, params, "row", advice)["item"]
 
 
-def _weighted(table: Table, rows: pl.DataFrame, read: list[str]) -> pl.DataFrame:
+def _weighted(table: Table, rows: pl.DataFrame, read: list[str], name: str | None) -> pl.DataFrame:
     """`rows` once each, without those that hold a null or do not count. Counts add up, and grades average.
 
     Scales of grades start at 0 or at 1, and their low end says that the item is wrong. So a grade under half of the
     highest does not count: 0 on a scale of 0 to 2, and 1 on a scale of 0 to 3 or 1 to 3.
     """
-    name = find_column([each for each in table.columns if each not in read], NUMBERS, table.path, RENAME)
     graded, weight = plain(name or "") in columns.GRADE, pl.col("weight")
     known = rows.with_columns(weight=_numbers(table, name) if name else 1.0).drop_nulls()
     merged = known.group_by(rows.columns).agg(weight.sort().mean() if graded else weight.sort().sum())
