@@ -24,6 +24,7 @@ ARGUMENTS = {
     "distributed": [],
     "recommend": ["work/bench-recommend"],
     "recommender": ["work/bench-recommender"],
+    "rankers": ["work/bench-rankers"],
     "nights": ["work/bench-nights"],
     "recommender_speed": [],
     "slots": ["work/bench-slots"],

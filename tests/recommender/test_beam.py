@@ -29,7 +29,7 @@ def drawn(sizes, items=60):
 def prefix_scores(network, codes, history):
     """The log-probability of every prefix, from scoring each item of the catalog after this history alone."""
     hidden, items = beam.hidden_states(network, histories_of([history])), torch.arange(len(codes))
-    sums = -network.losses(hidden, torch.zeros_like(items), items).cumsum(0).numpy()
+    sums = -network.losses(hidden, torch.zeros_like(items), items[:, None]).cumsum(0).numpy()
     return {tuple(row[: depth + 1]): sums[depth, item] for item, row in enumerate(codes) for depth in range(len(row))}
 
 

@@ -5,7 +5,8 @@ import polars as pl
 
 from sidmill.catalog.log import Log
 from sidmill.catalog.split import TEST, TRAIN, VALIDATION, roles
-from sidmill.recommender.histories import CONTEXT, cases, pack, windows
+from sidmill.recommender.cases import next_orders
+from sidmill.recommender.histories import CONTEXT, pack, windows
 from sidmill.recommender.recipe import PackedWindows
 
 
@@ -18,6 +19,11 @@ def frame_of(lengths):
 
 def listed(histories):
     return [histories.items[a : b + 1].tolist() for a, b in zip(histories.starts, histories.stops, strict=True)]
+
+
+def cases(frame, role, wanted, most):
+    known = role <= wanted
+    return next_orders(frame.filter(known), role[known] == wanted, every=True, most=most).histories
 
 
 def test_batches_hold_each_training_step_once_and_nothing_held_out():

@@ -35,7 +35,7 @@ class AuditParams(NetworkParams):
     """For judging IDs. The retriever is then the only source, so it is larger."""
 
     epochs: PositiveInt = 16
-    lr: PositiveFloat = 5e-3
+    lr: PositiveFloat = 7e-3
     width: Width = 128
     layers: Layers = 2
     filter_seen: bool = True  # no method may recommend an item of the history

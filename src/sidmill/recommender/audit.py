@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,14 @@ from sidmill.catalog.split import TEST, TRAIN, VALIDATION, roles
 from sidmill.engine.tracker import Tracker
 from sidmill.errors import InputError
 from sidmill.params import Params
+from sidmill.params.recommender import RecommenderParams
 from sidmill.recommender.cases import next_orders
 from sidmill.recommender.evaluation import evaluate, held_out_cases
 from sidmill.recommender.histories import windows
 from sidmill.recommender.items import Items
-from sidmill.recommender.sources import Retriever
+from sidmill.recommender.model import Model
+from sidmill.recommender.ranker import Ranker
+from sidmill.recommender.sources import SOURCES, Retriever
 from sidmill.recommender.trainer import Trainer
 from sidmill.recommender.training import train
 from sidmill.release.release import Release
@@ -52,11 +56,19 @@ def audit_ids(
         interactions.filter(known), role[known] == VALIDATION, every=True, most=MOST_VALIDATION_CASES
     ).histories
     trainer = Trainer(params, work, trackers, auditing=True, validation=validation)
-    models = {"retriever": train(Items.from_codes(codes), training, trainer, [Retriever], ranker=None)}
+    models = {"retriever": distilled(codes, training, trainer)}
     if params.recommender.audit.random_ids:
-        shuffled = Items.from_codes(random_ids(codes, params.seed))
-        models["random_ids"] = train(shuffled, training, replace(trainer, trackers=()), [Retriever], ranker=None)
+        models["random_ids"] = distilled(random_ids(codes, params.seed), training, replace(trainer, trackers=()))
     return evaluate(models, training, test, how, seed=params.seed)
+
+
+def distilled(codes: np.ndarray, training: Log, trainer: Trainer) -> Model:
+    """The retriever, taught by the rest of the recommender. That has no content but the IDs, so any IDs compare."""
+    items, others = Items.from_codes(codes), [kind for kind in SOURCES if kind is not Retriever]
+    defaults = trainer.params.model_copy(update={"recommender": RecommenderParams()})  # one teacher for any `beam`
+    teacher = train(items, training, replace(trainer, params=defaults, trackers=()), others, Ranker)
+    taught = replace(trainer, teacher=partial(teacher.rank, filter_seen=False))
+    return train(items, training, taught, [Retriever], ranker=None)
 
 
 def random_ids(codes: np.ndarray, seed: int) -> np.ndarray:

@@ -75,28 +75,10 @@ def spans(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def windows(interactions: Log) -> Histories:
     """The interactions, cut so that each but a user's first is a target in exactly one window."""
-    items, firsts = _columns(interactions)
-    firsts, counts = np.unique(firsts, return_counts=True)
+    items = interactions.item.astype(np.int64)
+    _, firsts, counts = np.unique(interactions.user, return_index=True, return_counts=True)
     user, back = spans(-(-(counts - 1) // CONTEXT))
     return Histories(items, firsts[user], (firsts + counts - 1)[user] - back * CONTEXT).latest()
-
-
-def cases(interactions: Log, roles: np.ndarray, role: int, most: int) -> Histories:
-    """The interactions of `role`, each with all that its user did before it. A user's very first is left out.
-
-    Past `most`, it is a sample, the same for every seed and every set of IDs.
-    """
-    items, firsts = _columns(interactions.filter(roles <= role))
-    stops = np.flatnonzero((roles[roles <= role] == role) & (firsts < np.arange(len(items))))
-    if len(stops) > most:
-        stops = np.sort(np.random.default_rng(0).choice(stops, most, replace=False))
-    return Histories(items, firsts[stops], stops)
-
-
-def _columns(interactions: Log) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's item, and the row at which its user begins."""
-    users = interactions.user
-    return interactions.item.astype(np.int64), np.searchsorted(users, users)
 
 
 def pack(lengths: np.ndarray) -> np.ndarray:

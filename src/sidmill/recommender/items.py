@@ -8,8 +8,8 @@ import numpy as np
 import polars as pl
 
 from sidmill.catalog.log import Log
-from sidmill.ids import without_gaps
-from sidmill.release.content import content_from_ids, stored_content
+from sidmill.ids import groups, without_gaps
+from sidmill.release.content import DIMENSIONS, content_from_ids, stored_content
 from sidmill.release.release import Release
 
 log = logging.getLogger("sidmill")
@@ -41,7 +41,7 @@ class Items:
     def from_codes(cls, codes: np.ndarray) -> "Items":
         """Items known by any tool's IDs alone, which they may share. Each level's codes are renumbered from 0."""
         ids, sizes = without_gaps(codes)
-        return cls("", pl.DataFrame(), ids, tuple(sizes), np.empty((len(ids), 0), np.int8), np.zeros(len(ids), bool))
+        return cls("", pl.DataFrame(), ids, tuple(sizes), _content_of_tokens(ids), np.zeros(len(ids), bool))
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -58,3 +58,11 @@ class Items:
 
     def without_new(self, interactions: Log) -> Log:
         return interactions.filter(~self.new[interactions.item])
+
+
+def _content_of_tokens(ids: np.ndarray) -> np.ndarray:
+    """A sum of random signs for each token and each proper prefix, so that a cosine tells how many two IDs share."""
+    rng, content = np.random.default_rng(0), np.zeros((len(ids), DIMENSIONS), np.int8)
+    for kinds in [*ids.T, *(groups(ids[:, :length]) for length in range(1, ids.shape[1]))][:127]:
+        content += rng.choice(np.array([-1, 1], np.int8), (kinds.max() + 1, DIMENSIONS))[kinds]
+    return content

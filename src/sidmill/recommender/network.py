@@ -74,11 +74,16 @@ class Network(nn.Module):
         return asked, self.heads[level](hidden.select(histories[asked]), parents, prefix)
 
     def losses(self, hidden: HiddenState, histories: Tensor, targets: Tensor) -> Tensor:
-        """The negative log-probability of each target's code at each level, as (levels, targets)."""
+        """The negative log-probability of each level's code, as (levels, histories). `targets` are (histories, draws).
+
+        Only the first draw's path is decoded. The other draws count at each level that they reach by the same prefix.
+        """
         found = []
         for level, nodes in enumerate(self.tensors.paths[:, targets]):
-            asked, scores = self.decode(level, hidden, histories, self.tensors.parent[nodes])
-            own = scores.gather(1, self.tensors.code[nodes[asked], None])[:, 0]
+            parents = self.tensors.parent[nodes]
+            asked, scores = self.decode(level, hidden, histories, parents[:, 0])
+            on_path = (parents == parents[:, :1])[asked]
+            own = (scores.gather(1, self.tensors.code[nodes[asked]]) * on_path).sum(1) / on_path.sum(1)
             found.append(own.new_zeros(len(targets)).index_copy(0, asked, -own))
         return torch.stack(found)
 

@@ -11,6 +11,7 @@ from sidmill.engine import Progress, Recipe, Watch
 from sidmill.ids import groups
 from sidmill.params.recommender import CUTOFFS, RetrieverRun
 from sidmill.recommender.beam import search
+from sidmill.recommender.distillation import Draws
 from sidmill.recommender.histories import CONTEXT, Histories, in_rows, pack, spans
 from sidmill.recommender.metrics import gains
 from sidmill.recommender.network import Network
@@ -25,10 +26,11 @@ class Examples:
     windows: Histories
     validation: Histories
     start: Mapping[str, np.ndarray]  # the weights to fine-tune, if any
+    draws: Draws | None = None  # a teacher's, if there is one
 
     def arrays(self) -> list[np.ndarray]:
         """All of it, for a run's fingerprint."""
-        numbers = [self.codes, self.sizes]
+        numbers = [self.codes, self.sizes, *(self.draws or ())]
         for histories in (self.windows, self.validation):
             numbers += [histories.items, histories.starts, histories.stops]
         return [*(np.asarray(each, np.int64) for each in numbers), *(self.start[name] for name in sorted(self.start))]
@@ -37,8 +39,8 @@ class Examples:
 class PackedWindows:
     """The training data. To the engine, an item is one row of `CONTEXT` slots, which holds one or more windows."""
 
-    def __init__(self, windows: Histories) -> None:
-        slots = pack(windows.lengths)
+    def __init__(self, windows: Histories, draws: Draws | None = None) -> None:
+        self.draws, slots = draws, pack(windows.lengths)
         order = np.argsort(slots)
         self.windows, self.columns = windows[order], slots[order] % CONTEXT
         _, self.firsts, self.counts = np.unique(slots[order] // CONTEXT, return_index=True, return_counts=True)
@@ -53,11 +55,15 @@ class PackedWindows:
         owner, positions, items = windows.flat(with_targets=True)
         inputs = np.flatnonzero(positions < windows.lengths[owner])
         slots = ((row * CONTEXT + self.columns[chosen])[owner] + positions)[inputs]
-        return {
-            "items": torch.from_numpy(in_rows(slots, items[inputs])),
-            "positions": torch.from_numpy(in_rows(slots, positions[inputs])),
-            "targets": torch.from_numpy(in_rows(slots, items[inputs + 1], padding=-1)),
+        batch = {
+            "items": in_rows(slots, items[inputs]),
+            "positions": in_rows(slots, positions[inputs]),
+            "targets": in_rows(slots, items[inputs + 1], padding=-1),
         }
+        if self.draws:
+            rows = in_rows(slots, (windows.starts[owner] + positions)[inputs + 1])
+            batch["draws"] = self.draws.targets(rows, batch["targets"], rng)
+        return {name: torch.from_numpy(array) for name, array in batch.items()}
 
 
 class NextId(Recipe):
@@ -73,11 +79,12 @@ class NextId(Recipe):
         self.watch = {"best": Watch("ndcg_10", higher_is_better=True)} if len(data.validation) else {}
 
     def data(self) -> PackedWindows:
-        return PackedWindows(self.examples.windows)
+        return PackedWindows(self.examples.windows, self.examples.draws)
 
     def step(self, batch: dict[str, Tensor], progress: Progress) -> dict[str, Tensor]:
-        targets = batch["targets"].flatten()
-        slots = (targets >= 0).nonzero()[:, 0]
+        self.network.train(self.examples.draws is None)  # a teacher's targets are too many to overfit: no dropout
+        targets = batch.get("draws", batch["targets"][:, :, None]).flatten(0, 1)
+        slots = (batch["targets"].flatten() >= 0).nonzero()[:, 0]
         hidden = self.network.encode(batch["items"], batch["positions"])
         losses = self.network.losses(hidden, slots, targets[slots]).mean(1)
         return {f"level_{number}": loss for number, loss in enumerate(losses, 1)}

@@ -15,6 +15,7 @@ from sidmill.engine.code_hash import code_hash
 from sidmill.engine.tracker import Tracker
 from sidmill.params import Params
 from sidmill.params.recommender import ModelParams
+from sidmill.recommender.distillation import Teacher
 from sidmill.recommender.histories import Histories
 from sidmill.storage import array_hash
 
@@ -30,6 +31,7 @@ class Trainer:
     trackers: Sequence[Tracker] = ()
     auditing: bool = False  # the model only judges IDs, so it takes `recommender.audit` and is never served
     validation: Histories | None = None  # cases by which the retriever chooses its best weights
+    teacher: Teacher | None = None  # whose choices the retriever learns, beside the log's
 
     @property
     def model_params(self) -> ModelParams:

@@ -12,8 +12,8 @@ from sidmill.catalog.log import Log
 from sidmill.engine import TrainParams
 from sidmill.engine.rng import Stream, preserved, reseed
 from sidmill.hardware import fast_at_bfloat16, local_device
-from sidmill.params import Params
 from sidmill.recommender import beam
+from sidmill.recommender.distillation import draw
 from sidmill.recommender.histories import CONTEXT, Histories, spans, windows
 from sidmill.recommender.items import Items
 from sidmill.recommender.network import Network
@@ -50,8 +50,9 @@ class Retriever(Source):
         epochs, lr = params.epochs, params.lr
         if start:
             epochs, lr = math.ceil(epochs * FINE_TUNE_EPOCHS), lr * FINE_TUNE_RATE
-        examples = Examples(items.ids, items.codebook_sizes, train, trainer.validation or train[:0], start)
-        schedule = _schedule(epochs, lr, train, trainer.params)
+        draws = draw(trainer.teacher, train, trainer.params.seed) if trainer.teacher else None
+        examples = Examples(items.ids, items.codebook_sizes, train, trainer.validation or train[:0], start, draws)
+        schedule = _schedule(epochs, lr, train, trainer)
         return trainer.run(
             NextId, examples, examples.arrays(), train=schedule, width=params.width, layers=params.layers
         )
@@ -105,14 +106,14 @@ def _lines_in_order(interactions: Log) -> np.ndarray:
     return spans(np.bincount(interactions.order_starts.cumsum()))[1]
 
 
-def _schedule(epochs: int, lr: float, train: Histories, params: Params) -> TrainParams:
-    rows = math.ceil(train.lengths.sum() / CONTEXT)
+def _schedule(epochs: int, lr: float, train: Histories, trainer: Trainer) -> TrainParams:
+    rows, params = math.ceil(train.lengths.sum() / CONTEXT), trainer.params
     return TrainParams(
         epochs=epochs,
         batch_size=max(min(rows // 32, ROWS_PER_BATCH), 4, params.runtime.workers),  # many steps on a small log
         items_per_epoch=MOST_ROWS_PER_EPOCH,
         lr=lr,
-        weight_decay=0.1,
+        weight_decay=0.05 if trainer.teacher else 0.1,
         betas=(0.9, 0.98),
         clip=1.0,
         precision="bf16" if fast_at_bfloat16(local_device(params)) else "fp32",
