@@ -42,13 +42,13 @@ from sidmill.recommender.sources.factors import RANK
 from sidmill.recommender.trainer import Trainer
 from sidmill.release.content import DIMENSIONS
 from sidmill.serving.allocators import trim
-from sidmill.serving.app import MAX_HISTORIES, create_app
+from sidmill.serving.app import create_app
 from sidmill.serving.following import Served
 from sidmill.serving.server import create_server, listen
 
 WORK = Path("work/bench-scale")
 NEW, STRENGTH = 0.05, 0.05  # the share of new items, and the most that two items go together
-REQUESTS = 400
+REQUESTS, BATCHES = 400, {20: 1000, 500: 50}  # histories, by their events; the server takes few more
 DAY, NOW, ORDER = 86_400, 1_700_000_000, 5  # a history has an order of five lines a day
 
 
@@ -145,11 +145,12 @@ def measure(name, model, ids, exact_up_to, asked, exact):
     loading = f"{seconds:.1f} | {(psutil.Process().memory_info().rss - before) / 2**20:,.0f}"
     with serving(recommender) as ask:
         for histories in asked:
-            events, batch = histories.shape[1], as_body(histories)
+            events = histories.shape[1]
+            batch = as_body(histories[: BATCHES[events]])
             kept = overlap(found := ask(batch), exact.setdefault(events, found))
             single = 1000 * timed(ask, [as_body(each) for each in histories[:REQUESTS, None]])
             cells = [f"{np.percentile(single[:, clock], share):.1f}" for clock in (0, 1) for share in (50, 99)]
-            cells += [f"{len(histories) / each:,.0f}" for each in np.median(timed(ask, [batch] * 3), 0)]
+            cells += [f"{BATCHES[events] / each:,.0f}" for each in np.median(timed(ask, [batch] * 3), 0)]
             print(f"| {name} | {events} | {' | '.join(cells)} | {kept:.1%} | {loading} |", flush=True)
 
 
@@ -161,7 +162,7 @@ def main():
     arguments = parser.parse_args()
     count, rng, exact = arguments.items, np.random.default_rng(arguments.seed), {}
     model = made_up(release_in(arguments.work, count, arguments.seed), rng)
-    asked = [rng.integers(count, size=shape) for shape in ((MAX_HISTORIES, 20), (REQUESTS, 500))]
+    asked = [rng.integers(count, size=(1000, events)) for events in BATCHES]
     times = "ms, p50", "p99", "CPU ms, p50", "p99", "histories a second", "a CPU second"
     heading("", "events", *times, "of the exact top 10", "CPU seconds to get ready", "MiB")
     measure("exact scan", model, model.items.ids, count, asked, exact)

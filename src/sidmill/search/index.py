@@ -17,7 +17,7 @@ from sidmill.search.nearest_int8 import compiled
 from sidmill.search.scan import rising_order, scan
 from sidmill.tiles import tiles
 
-CELL_ROWS = 8  # the cells are the longest prefixes that have more than this many rows on average
+CELL_ROWS, MOST_CELLS = 2, 2**17  # the cells are the longest prefixes that are so full on average, and so few
 SIBLINGS, STEPS = 256, 2  # the most cells among which a row may move, and how often
 RECALL, NEIGHBOURS = 0.975, 32  # the budget reaches this share of the trials' best rows, which are so many for each
 FEWEST = 2**10  # rows in a budget
@@ -84,8 +84,8 @@ def _cells(vectors: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray
     Making IDs unique, or blending in behaviour, leaves rows far from their prefix's centroid. So rows move among
     sibling cells, by a few steps of k-means. That more than halves the budget.
     """
-    length = 1
-    while length < ids.shape[1] and groups(ids[:, : length + 1]).max() < len(ids) / CELL_ROWS:
+    length, most = 1, min(len(ids) / CELL_ROWS, MOST_CELLS)
+    while length < ids.shape[1] and groups(ids[:, : length + 1]).max() < most:
         length += 1
     prefixes = ids[:, :length].astype(np.int64)
     cells = groups(prefixes)
