@@ -136,7 +136,10 @@ def serving(recommender):
 
 
 def measure(name, model, ids, exact_up_to, asked, exact):
-    """A row for each of `asked`. `exact` has the lists of the first to be measured, by the number of events."""
+    """A row for each of `asked`. `exact` has the lists of the first to be measured, by the number of events.
+
+    Other IDs change the retriever too, so their lists are not compared.
+    """
     trim()
     before, start = psutil.Process().memory_info().rss, time.process_time()
     _, recommender = remade(model, ids, exact_up_to)
@@ -147,11 +150,12 @@ def measure(name, model, ids, exact_up_to, asked, exact):
         for histories in asked:
             events = histories.shape[1]
             batch = as_body(histories[: BATCHES[events]])
-            kept = overlap(found := ask(batch), exact.setdefault(events, found))
+            found = ask(batch)
+            kept = f"{overlap(found, exact.setdefault(events, found)):.1%}" if ids is model.items.ids else ""
             single = 1000 * timed(ask, [as_body(each) for each in histories[:REQUESTS, None]])
             cells = [f"{np.percentile(single[:, clock], share):.1f}" for clock in (0, 1) for share in (50, 99)]
-            cells += [f"{BATCHES[events] / each:,.0f}" for each in np.median(timed(ask, [batch] * 3), 0)]
-            print(f"| {name} | {events} | {' | '.join(cells)} | {kept:.1%} | {loading} |", flush=True)
+            cells += [f"{BATCHES[events] / each:,.0f}" for each in np.median(timed(ask, [batch] * 2), 0)]
+            print(f"| {name} | {events} | {' | '.join(cells)} | {kept} | {loading} |", flush=True)
 
 
 def main():

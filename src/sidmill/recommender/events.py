@@ -93,9 +93,13 @@ def _events(entries: list[Any], owner: np.ndarray, weighing: Mapping[str, float]
 
     numbering = count()
     times, weights = column("time", _time), column("type", partial(_weight, weights=weighing))
-    weights[np.isnan(weights) & np.isin(owner, owner[weights > 0])] = 1
-    timed = ~np.isnan(times)
-    if np.isin(owner[(weights != 0) & ~timed], owner[(weights != 0) & timed]).any():
+
+    def beside(marked: np.ndarray) -> np.ndarray:
+        """For each event, whether its history has one of those `marked`."""
+        return np.bincount(owner, marked)[owner] > 0
+
+    weights[np.isnan(weights) & beside(weights > 0)] = 1
+    if ((weights != 0) & np.isnan(times) & beside((weights != 0) & ~np.isnan(times))).any():
         raise InputError("In a history, give a time for every event or for none.")
     return _Events(keys, times, weights, column("order", lambda name: next(numbering) if name else math.nan))
 

@@ -52,9 +52,8 @@ class Query:
         lines_back = histories.lengths[history] - 1 - position
         self.lines = Lines(history, row, pair, order, lines_back, order[self.last_lines][history] - order)
         self.barred = self.seen[:0] if barred is None else barred.pairs(catalog_size)
-        self.excluded = (
-            np.concatenate([self.seen, np.setdiff1d(self.barred, self.seen)]) if filter_seen else self.barred
-        )
+        unseen = self.barred[places_in(self.seen, self.barred) < 0]
+        self.excluded = np.concatenate([self.seen, unseen]) if filter_seen else self.barred
         self.ages = np.arange(min(CONTEXT, histories.lengths.max()))
         latest = histories.items[(histories.stops[:, None] - 1 - self.ages).clip(0)]
         self.recent = np.where(self.ages < histories.lengths[:, None], latest, -1)  # (histories, ages), newest first

@@ -124,7 +124,8 @@ class Slots:
     ) -> None:
         """Add the best items until each list has `size`, or no item is left that the caps let in."""
         depth, prefixes = DEPTH * size if caps else size, self._prefixes[: len(caps)]
-        for row, (items, scores) in enumerate(zip(*rank(slice(None), depth, allowed), strict=True)):
+        ranked = rank(slice(None), depth, None if allowed.all() else allowed)  # a mask costs a pass over the catalog
+        for row, (items, scores) in enumerate(zip(*ranked, strict=True)):
             chosen = lists[row]
             counts = [Counter(prefix[list(chosen)].tolist()) for prefix in prefixes]
             levels = list(zip(prefixes, counts, caps, strict=True))

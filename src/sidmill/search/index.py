@@ -59,7 +59,7 @@ class Index:
         askers, rows = exclude or np.empty((2, 0), np.int64)
         excluded = np.append(np.sort(askers * len(self.rows) + rows), np.iinfo(np.int64).max)
         sample = self.sample_cells if among is None else self.sample_cells[among[self.sample]]
-        among, count = np.require([] if among is None else among, bool, "CW"), min(count, len(self.rows))
+        among, count = np.array([] if among is None else among, bool), min(count, len(self.rows))
         reach = int(self.budget * max(count / NEIGHBOURS, 1) ** 0.5 / self.stride)  # in rows of the sample
         scores, found = np.empty((len(queries), count), np.float32), np.empty((len(queries), count), np.int64)
 

@@ -53,12 +53,12 @@ class Factors(Source):
 
     def propose(self, query: Query, earlier: Mapping[str, Proposal]) -> Proposal:
         history, item = np.divmod(query.seen, len(self.items))
-        ends, tastes = np.append(0, np.bincount(history).cumsum()), []
-        for span in SPANS.values():
-            weights = np.sqrt(query.summed((1 + query.lines.lines_back / span) ** -2.0))
-            weights /= self.arrays["scales"][item] ** 2
-            tastes.append(sparse.csr_array((weights, item, ends), (len(query), len(self.items))) @ self._scaled)
-        directions = unit(np.stack(tastes, 1))  # (histories, SPANS, RANK)
+        weights = np.sqrt([query.summed((1 + query.lines.lines_back / span) ** -2.0) for span in SPANS.values()])
+        weights /= self.arrays["scales"][item] ** 2
+        ends = np.append(0, np.tile(np.bincount(history), len(SPANS)).cumsum())
+        had = sparse.csr_array((weights.ravel(), np.tile(item, len(SPANS)), ends), (len(ends) - 1, len(self.items)))
+        tastes = (had @ self._scaled).reshape(len(SPANS), len(query), -1)
+        directions = unit(tastes.swapaxes(0, 1))  # (histories, SPANS, RANK)
         longest, vectors = self._longest
         items, scores = query.nearest(directions.sum(1), vectors, CANDIDATES, longest)
         items = np.where(scores > 0, items, -1)
