@@ -25,6 +25,8 @@ ARGUMENTS = {
     "recommend": ["work/bench-recommend"],
     "recommender": ["work/bench-recommender"],
     "rankers": ["work/bench-rankers"],
+    "search": ["work/bench-search"],
+    "signals": [],
     "nights": ["work/bench-nights"],
     "recommender_speed": [],
     "slots": ["work/bench-slots"],

@@ -4,7 +4,7 @@ An item is relevant if people graded it 2 or more, of 1 to 3. Recall@10 is the s
 are in its first ten, and queries with none are left out. NDCG@10 takes the grade less 1 as the gain, and 0 for an item
 with no grade. A hash of its text puts each query in the validation or the test half. No release is fitted on either.
 
-Times are CPU milliseconds for one query at a time, with its embedding. The releases are kept in WORK.
+Times are for one query at a time, with its embedding, and need an idle machine. The releases are kept in WORK.
 
 SIDMILL_DATA=FOLDER python -m benchmarks.search WORK [--half validation] [--seeds 3]
 """
@@ -89,9 +89,9 @@ def by_ids(release, order):
     return {"longest shared prefix": by_prefix, "nearest decoded ID": nearest(decoded)}
 
 
-def cpu(work, *arguments):
-    start = time.process_time()
-    return work(*arguments), time.process_time() - start
+def timed(work, *arguments):
+    start = time.perf_counter()
+    return work(*arguments), time.perf_counter() - start
 
 
 def measure(release, half, figures, times):
@@ -120,11 +120,11 @@ def measure(release, half, figures, times):
         figures[name].append(np.mean(list(map(recall_and_ndcg, lists, queries.values())), 0))
     finder.search(texts[0], K)
     for text in np.random.default_rng(0).choice(texts, TIMED, replace=False).tolist():
-        (vector,), embedding = cpu(embedded, [text])
+        (vector,), embedding = timed(embedded, [text])
         for name, method in methods.items():
             if name != FUSED:
-                times[name].append(cpu(method, text, vector)[1] + embedding * (name not in worded))
-        times[FUSED].append(cpu(finder.search, text, K)[1])  # from the text to the whole reply
+                times[name].append(timed(method, text, vector)[1] + embedding * (name not in worded))
+        times[FUSED].append(timed(finder.search, text, K)[1])  # from the text to the whole reply
     return len(queries)
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sidmill.catalog.interactions import read_interactions
-from sidmill.catalog.item_columns import ItemColumns
+from sidmill.catalog.item_columns import ItemColumns, allowed_items
 from sidmill.catalog.items import Catalog
 from sidmill.catalog.key_lists import as_keys, as_list
 from sidmill.catalog.orders import DAY
@@ -186,15 +186,13 @@ class Recommender:
             return found.details or found.keys
         return [list(zip(*each, strict=False)) for each in zip(found.keys, found.scores.tolist(), strict=True)]
 
+    @property
+    def catalog(self) -> ItemColumns | None:
+        """The table that `where` tests."""
+        return self._catalog
+
     def _allowed(self, exclude: Keys | None, among: Keys | None, where: Mapping[str, Any] | None) -> np.ndarray | None:
-        if where is not None and where != {} and not self._catalog:
-            raise InputError("where needs a table of the items' columns. Give one with --catalog or with_catalog.")
-        if among is None and exclude is None and not where:
-            return None
-        allowed = np.full(len(self._rows), among is None)
-        allowed[self._known_rows(() if among is None else among, "among")] = True
-        allowed[self._known_rows(() if exclude is None else exclude, "exclude")] = False
-        return allowed & self._catalog.passing(where) if where and self._catalog else allowed
+        return allowed_items(self._rows, self._catalog, exclude, among, where)
 
     def _known_rows(self, keys: Iterable[Key], name: str) -> list[int]:
         return [row for row in map(self._rows.get, as_keys(keys, name)) if row is not None]

@@ -122,7 +122,8 @@ class Encoder:
         for count, group in sorted(groups.items()):
             rows = torch.cat([part_rows for part_rows, _ in group])
             tokens = {name: torch.cat([part[name] for _, part in group]).to(self.device) for name in per_token}
-            size = max(1, budget // count)
+            # Somebody waits for a lone query, and its last digits decide no code.
+            size = 1 if len(texts) == 1 and task.get("task") == "query" else max(1, budget // count)
             for start in range(0, len(rows), size):
                 filled = torch.arange(start, start + size, device=self.device).clamp(max=len(rows) - 1)
                 yield (

@@ -177,7 +177,7 @@ class Follower:
         if not self.catalog:
             return served
         recommender = served.recommender and served.recommender.with_catalog(self.catalog)
-        finder = served.finder.with_catalog((recommender and recommender._catalog) or self.catalog)
+        finder = served.finder.with_catalog((recommender and recommender.catalog) or self.catalog)
         return replace(served, finder=finder, recommender=recommender)
 
     def _share(self, served: Served) -> Served:
@@ -223,7 +223,7 @@ def _ready(path: Path, model: Path | None, paired: bool, before: Served | None =
         recommender = ready_to_serve(recommender.on(release), before.recommender if before else None)
     finder = Finder(release)
     if before and (catalog := before.finder.catalog):
-        finder.catalog = recommender._catalog if recommender else catalog.on(release.table("ids")["key"])
+        finder.catalog = recommender.catalog if recommender else catalog.on(release.table("ids")["key"])
     finder.warm()
     prefixes = [[level["values"][0] for level in release.manifest["prefixes"]]]
     finder.encode(None, [release.tokenizer.centre.tolist()], prefixes)
