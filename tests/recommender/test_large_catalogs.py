@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from sidmill.recommender.events import read_histories
 from sidmill.recommender.histories import Histories
 from sidmill.recommender.query import Query
 from sidmill.recommender.sources import Content, Popularity, corpus
@@ -40,3 +41,13 @@ def test_the_most_popular_of_a_mask_are_found_however_far_down_they_lie(recommen
     (source,) = (each for each in recommender._model.sources if isinstance(each, Popularity))
     allowed, every = np.random.default_rng(0).random(240) < share, source.most_popular(240, None)
     assert source.most_popular(3, allowed).tolist() == [item for item in every if allowed[item]][:3]
+
+
+def test_the_events_of_a_batch_are_read_as_those_of_each_history_alone():
+    timed = [{"key": "a", "time": 9, "type": "buy", "order": "x"}, {"key": "b", "time": 5}]
+    given, rows = [timed, ["b", "a"], [], [{"key": "a", "order": "x"}]], {"a": 0, "b": 1}
+    read = read_histories(given, rows, {"buy": 3}).histories
+    np.testing.assert_array_equal(read.items, [1, 0, 1, 0, 0])
+    np.testing.assert_array_equal(read.times, [5, 9, np.nan, np.nan, np.nan])
+    np.testing.assert_array_equal(read.weights, [1, 3, np.nan, np.nan, np.nan])
+    assert len({*read.orders}) == 5
