@@ -29,6 +29,7 @@ ARGUMENTS = {
     "signals": [],
     "nights": ["work/bench-nights"],
     "recommender_speed": [],
+    "index": [],
     "slots": ["work/bench-slots"],
     "masking": [],
     "trajectory": [],

@@ -24,6 +24,7 @@ from unittest.mock import patch
 
 import numpy as np
 import psutil
+from threadpoolctl import threadpool_limits
 
 import sidmill
 from benchmarks.catalogs import grown, real_vectors
@@ -126,8 +127,9 @@ def serving(recommender):
             return json.loads(connection.getresponse().read())["recommendations"]
 
         try:
-            gc.freeze()  # as `sidmill serve` does
-            yield ask
+            gc.freeze()  # both as in `sidmill serve`
+            with threadpool_limits(1, "blas"):
+                yield ask
         finally:
             gc.unfreeze()
             connection.close()

@@ -104,7 +104,8 @@ def measure(release, half, figures, times):
     }
     methods = {name: lambda text, _, search=search: search(text) for name, search in worded.items()}
     methods["vectors alone"] = nearest(searcher.content)
-    methods[FUSED] = lambda text, vector: searcher.search(text, vector, K)[0]
+    rows = {key: row for row, key in enumerate(release.keys)}
+    methods[FUSED] = lambda text, _: [rows[each["key"]] for each in finder.search(text, K)["matches"]]
     orders = {"real": np.arange(len(release)), "shuffled": np.random.default_rng(0).permutation(len(release))}
     for kind, order in orders.items():
         methods |= {f"{kind} IDs alone, {name}": method for name, method in by_ids(release, order).items()}
@@ -118,13 +119,10 @@ def measure(release, half, figures, times):
     for name, method in methods.items():
         lists = (list(method(*query)) for query in zip(texts, vectors, strict=True))
         figures[name].append(np.mean(list(map(recall_and_ndcg, lists, queries.values())), 0))
-    finder.search(texts[0], K)
     for text in np.random.default_rng(0).choice(texts, TIMED, replace=False).tolist():
         (vector,), embedding = timed(embedded, [text])
         for name, method in methods.items():
-            if name != FUSED:
-                times[name].append(timed(method, text, vector)[1] + embedding * (name not in worded))
-        times[FUSED].append(timed(finder.search, text, K)[1])  # from the text to the whole reply
+            times[name].append(timed(method, text, vector)[1] + embedding * (name not in (*worded, FUSED)))
     return len(queries)
 
 

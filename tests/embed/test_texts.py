@@ -73,6 +73,8 @@ def test_the_default_encoder_in_plain_torch_gives_the_same_bytes(monkeypatch, bf
     library = encoder.Encoder(params, name, revision, "cpu", rules)
     assert (type(own.model), type(library.model)) == (minilm.MiniLM, SentenceTransformer)
     np.testing.assert_array_equal(own.encode(texts, int), library.encode(texts, int))
+    for text in texts[1:3]:  # a lone query gets rounded weights
+        assert own.encode([text], int, query=True)[0] @ library.encode([text], int, query=True)[0] > 0.998
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """`sidmill serve`."""
 
+import os
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -28,7 +29,9 @@ def serve(
     """Answer look-ups, search, encode and recommend over HTTP."""
     if not all(map(find_spec, ["fastapi", "gunicorn", "prometheus_client", "pythonjsonlogger", "uvicorn"])):
         raise InputError('sidmill serve needs the serve extra: pip install "sidmill[serve]".')
-    if workers > 1:  # before numpy, torch and Polars are imported
+    # These come before numpy, torch and Polars are imported.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's products are too small to share out
+    if workers > 1:
         divide_threads(workers)
         prepare_for_workers()
     from sidmill.serving import logs, server

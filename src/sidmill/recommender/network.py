@@ -126,12 +126,12 @@ class Head(nn.Module):
             state = state + self.mlp(state + self.prefix_norm(prefix))
         state = dropout(state, DROPOUT * self.training)
         logits = _product(state, self.tokens).float()
-        logits = logits + self._mask(parents if self.level else parents[:1])  # the first level's are all the root
+        logits += self._mask(parents if self.level else parents[:1])  # the first level's are all the root
         # Summing an item's tokens blurs them. This gives back what a token-by-token decoder gets from attention:
         # each item of the history that has this prefix votes for or against its own next code.
         nodes = trie.paths[self.level][hidden.recent]
         voting = (hidden.recent >= 0) & (trie.parent[nodes] == parents[:, None])
-        return logits.scatter_add(1, trie.code[nodes], self.copy(state).float() * voting).log_softmax(1)
+        return logits.scatter_add_(1, trie.code[nodes], self.copy(state).float() * voting).log_softmax(1)
 
     def _mask(self, parents: Tensor) -> Tensor:
         """(parents, codes): 0 for a code that follows the parent in some ID, and -1e9 for any other."""

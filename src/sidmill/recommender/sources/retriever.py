@@ -86,9 +86,9 @@ class Retriever(Source):
         trie, history = self._network.trie, np.arange(len(items))[:, None]
         first, longest, depth = np.zeros((3, *items.shape), np.float32)
         for level, scored in enumerate(found.scored):
-            nodes, pairs = trie.paths[level][items], scored.queries.numpy() * trie.nowhere + scored.nodes.numpy()
+            nodes, pairs = trie.paths[level].take(items), scored.queries.numpy() * trie.nowhere + scored.nodes.numpy()
             places = places_in(pairs, history * trie.nowhere + nodes)
-            share = (scored.scores.numpy()[places] - np.log(trie.size[nodes])).clip(FLOOR)
+            share = (scored.scores.numpy()[places] - np.log(trie.size.take(nodes))).clip(FLOOR)
             first = first if level else share
             longest, depth = np.where(places >= 0, share, longest), depth + (places >= 0) / trie.levels
         new = self.items.new[items]
