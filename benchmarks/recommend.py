@@ -24,10 +24,10 @@ from sidmill.params.data import DataParams
 from sidmill.recommender.audit import audit_ids, random_ids
 from sidmill.recommender.table import LABELS
 
-WEIGHTS = {"sidmill": 0.4, "sidmill, the default weight": 0.6, "sidmill, text only": 0}  # of behaviour in the IDs
+WEIGHTS = {"sidmill": 0.4, "sidmill, the default weight": 0.6}  # of behaviour in the IDs
 SHUFFLED = "sidmill, shuffled"
-PUBLISHED = ("rkmeans_zcr_cf", "letter", "rkmeans_native", "rqvae_native")
-ROWS = {"Beauty": (*WEIGHTS, SHUFFLED, *PUBLISHED), "Sports": ("sidmill",), "Scientific": ("sidmill",)}
+PUBLISHED = ("rkmeans_zcr_cf", "letter", "rqvae_native")
+ROWS = {"Beauty": (*WEIGHTS, SHUFFLED, *PUBLISHED), "Sports": ("sidmill",)}
 COLUMNS = {"recall_10": "Recall@10", "ndcg_10": "NDCG@10", "rare_recall_10": "rare Recall@10"}
 BASELINES = ("transitions", "item_knn", "popularity")
 
